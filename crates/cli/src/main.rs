@@ -7,6 +7,7 @@ mod bench;
 #[cfg(feature = "verbs")]
 mod devices;
 mod local;
+mod run;
 mod settings;
 
 use std::io::{self, Write};
@@ -25,6 +26,10 @@ enum Command {
     /// Lists RDMA devices, their ports and GIDs, and what verbcast would choose.
     #[cfg(feature = "verbs")]
     Devices(devices::Args),
+    /// Runs a program as the members of a group on this host.
+    Run(run::Args),
+    #[command(name = run::keeper::NAME, hide = true)]
+    Keep(run::keeper::Args),
 }
 
 fn main() -> ExitCode {
@@ -39,6 +44,8 @@ fn main() -> ExitCode {
         },
         #[cfg(feature = "verbs")]
         Command::Devices(args) => devices::run(&args),
+        Command::Run(args) => run::run(&args),
+        Command::Keep(args) => run::keeper::run(&args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -51,7 +58,11 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            _ = writeln!(io::stderr(), "error: {error:#}");
+            if let Some(run::Reported(status)) = error.downcast_ref() {
+                return ExitCode::from(*status);
+            }
+            // In one write, because members share their stderr.
+            _ = io::stderr().write_all(format!("error: {error:#}\n").as_bytes());
             ExitCode::FAILURE
         }
     }
