@@ -2,13 +2,15 @@
 
 use std::fmt::Display;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use verbcast_fabric::{Config, Endpoint};
 use verbcast_schedule::engine::{Settings, TICK, Tuning};
 
-use crate::{Error, Fabric, Key, Node, Pool, Schedule};
+use crate::launch::{key_file, variable};
+use crate::{Error, Fabric, Key, Node, Pool, Rank, Schedule};
 
 /// Parses a number of bytes such as `4096`, `64KiB`, `4k` or `1.5 MB`. All units are powers of 1,024.
 pub fn parse_size(text: &str) -> Result<usize, Error> {
@@ -34,18 +36,17 @@ fn parse_fabric(text: &str) -> Result<Option<Fabric>, String> {
     }
 }
 
-/// The caller's value, or else that of the variable. An empty variable counts as unset.
+/// The caller's value, or else that of the variable.
 fn setting<T, E: Display>(
     given: Option<T>,
     name: &str,
     parse: impl FnOnce(&str) -> Result<T, E>,
 ) -> Result<Option<T>, Error> {
-    let variable = format!("VERBCAST_{}", name.to_uppercase());
-    let text = std::env::var_os(&variable).unwrap_or_default();
-    match (given, text.to_string_lossy().trim()) {
-        (given @ Some(_), _) | (given, "") => Ok(given),
-        (None, text) => {
-            parse(text).map(Some).map_err(|error| Error::Invalid(format!("{variable}: {error}")))
+    let name = format!("VERBCAST_{}", name.to_uppercase());
+    match (given, variable(&name)) {
+        (given @ Some(_), _) | (given, None) => Ok(given),
+        (None, Some(text)) => {
+            parse(&text).map(Some).map_err(|error| Error::Invalid(format!("{name}: {error}")))
         }
     }
 }
@@ -53,6 +54,10 @@ fn setting<T, E: Display>(
 macro_rules! settings {
     (@argument fabric $type:ty) => { impl Into<$type> };
     (@argument device $type:ty) => { impl Into<$type> };
+    (@argument key_file $type:ty) => { impl Into<$type> };
+    (@argument rank $type:ty) => { impl Into<$type> };
+    (@argument rendezvous $type:ty) => { impl Into<$type> };
+    (@argument job $type:ty) => { impl Into<$type> };
     (@argument $name:ident $type:ty) => { $type };
     ($($(#[$doc:meta])* $name:ident: $type:ty = $parse:expr,)*) => {
         /// The settings of a [`Node`]. One that is not set here is read from the variable of the
@@ -60,7 +65,7 @@ macro_rules! settings {
         #[derive(Clone, Debug, Default)]
         #[must_use]
         pub struct NodeBuilder {
-            $($name: Option<$type>,)*
+            $(pub(crate) $name: Option<$type>,)*
         }
 
         impl NodeBuilder {
@@ -70,16 +75,33 @@ macro_rules! settings {
                 self
             })*
 
-            fn with_variables(self) -> Result<Self, Error> {
-                Ok(Self { $($name: setting(self.$name, stringify!($name), $parse)?,)* })
+            pub(crate) fn with_variables(self) -> Result<Self, Error> {
+                let has_only_a_file = self.key.is_none() && self.key_file.is_some();
+                let this = Self { $($name: setting(self.$name, stringify!($name), $parse)?,)* };
+                // The caller's file goes before VERBCAST_KEY.
+                Ok(if has_only_a_file { Self { key: None, ..this } } else { this })
             }
         }
     };
 }
 
 settings! {
-    /// The job's key, which every member must hold. There is no default.
+    /// The job's key, which every member must hold. The default is the one in the
+    /// [key file](Self::key_file).
     key: Key = FromStr::from_str,
+    /// The file that holds the key, which only its owner may read. The default is
+    /// `verbcast/key` in `$XDG_CONFIG_HOME`, or else in `~/.config`.
+    key_file: PathBuf = FromStr::from_str,
+    /// This process's rank in its [job](Self::join_job). The default is the launcher's.
+    rank: Rank = |text| text.parse().map(Rank),
+    /// How many members the job has, up to 65,536. The default is the launcher's number.
+    size: usize = FromStr::from_str,
+    /// The `host:port` where rank 0 listens for the job's other members. The default follows from
+    /// the launcher's variables.
+    rendezvous: String = FromStr::from_str,
+    /// The job's name, which keeps out the members of other jobs that hold the same key. The
+    /// default is the launcher's job ID, or else empty.
+    job: String = FromStr::from_str,
     /// Where to listen, which becomes the node's address. The default is a free port on the
     /// loopback interface, which only this host can reach.
     listen: SocketAddr = FromStr::from_str,
@@ -128,7 +150,7 @@ impl NodeBuilder {
         this.bind(&settings)
     }
 
-    fn settings(&self) -> Result<(Settings, Tuning), Error> {
+    pub(crate) fn settings(&self) -> Result<(Settings, Tuning), Error> {
         let tuning =
             Tuning { schedule: self.schedule.unwrap_or_default(), block_bytes: self.block_size };
         tuning.check()?;
@@ -147,10 +169,8 @@ impl NodeBuilder {
         Ok((settings, tuning))
     }
 
-    fn bind(self, settings: &Settings) -> Result<Endpoint, Error> {
-        const NO_KEY: &str = "the node has no key; make one with `Key::generate()` or `openssl rand -hex 32`, \
-                              and give it to every member through `NodeBuilder::key` or VERBCAST_KEY";
-        let mut config = Config::new(self.key.ok_or_else(|| Error::Invalid(NO_KEY.into()))?);
+    pub(crate) fn bind(self, settings: &Settings) -> Result<Endpoint, Error> {
+        let mut config = Config::new(self.find_key()?.ok_or_else(key_file::no_key)?);
         config.listen = self.listen.unwrap_or(config.listen);
         config.fabric = self.fabric.flatten();
         config.pool = Some(Pool::with_cache(settings.memory_budget)?);

@@ -7,7 +7,7 @@ use verbcast_schedule::engine::{GroupId, Inbox, Joining, Payload, Tuning};
 
 use crate::node::Scope;
 use crate::{
-    Address, Error, Fabric, GroupName, Handle, Message, Offer, Outgoing, Rank, SMALL_BYTES,
+    Address, Error, Fabric, GroupName, Handle, Message, Node, Offer, Outgoing, Rank, SMALL_BYTES,
     Schedule,
 };
 
@@ -49,28 +49,32 @@ pub struct Group {
     pub(crate) id: GroupId,
     pub(crate) name: GroupName,
     rank: Rank,
-    size: usize,
+    members: Arc<[Address]>,
+    node: Node,
     tuning: Tuning,
 }
 
 impl Group {
     pub(crate) fn join(
-        node: &Scope,
+        node: &Node,
         name: GroupName,
         members: &[Address],
         options: &GroupOptions,
-        default: Tuning,
     ) -> Handle<Self> {
         let tuning = Tuning {
-            schedule: options.schedule.unwrap_or(default.schedule),
-            block_bytes: options.block_size.or(default.block_bytes),
+            schedule: options.schedule.unwrap_or(node.tuning.schedule),
+            block_bytes: options.block_size.or(node.tuning.block_bytes),
         };
-        match node.progress.with(|engine| engine.join(name, members, tuning, options.own_buffers)) {
+        match node
+            .scope
+            .progress
+            .with(|engine| engine.join(name, members, tuning, options.own_buffers))
+        {
             Err(error) => Handle::refused(error, name, None),
             Ok(Joining { group: id, rank, ticket }) => {
-                let scope = node.owning(Inbox::Group(id));
-                let group =
-                    Self { scope: scope.clone(), id, name, rank, size: members.len(), tuning };
+                let scope = node.scope.owning(Inbox::Group(id));
+                let (members, node) = (members.into(), node.clone());
+                let group = Self { scope: scope.clone(), id, name, rank, members, node, tuning };
                 Handle::running(&scope, name, ticket, |outcome| {
                     outcome.error.is_none().then_some(group)
                 })
@@ -91,7 +95,17 @@ impl Group {
 
     /// How many members there are.
     pub fn size(&self) -> usize {
-        self.size
+        self.members.len()
+    }
+
+    /// The members' addresses, by rank. Further groups can be made from them.
+    pub fn members(&self) -> &[Address] {
+        &self.members
+    }
+
+    /// This member's node, for buffers and further groups.
+    pub fn node(&self) -> &Node {
+        &self.node
     }
 
     /// The plan that broadcasts and multicasts follow.
@@ -196,7 +210,7 @@ impl fmt::Debug for Group {
         f.debug_struct("Group")
             .field("name", &self.name)
             .field("rank", &self.rank)
-            .field("size", &self.size)
+            .field("size", &self.size())
             .finish()
     }
 }

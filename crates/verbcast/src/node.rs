@@ -21,7 +21,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Node {
     pub(crate) scope: Arc<Scope>,
-    tuning: Tuning,
+    pub(crate) tuning: Tuning,
 }
 
 /// Keeps a node running, and with it a group or a queue.
@@ -113,13 +113,7 @@ impl Node {
         members: &[Address],
         options: &GroupOptions,
     ) -> Handle<Group> {
-        Group::join(
-            &self.scope,
-            GroupName { id, generation: generation.into() },
-            members,
-            options,
-            self.tuning,
-        )
+        Group::join(self, GroupName { id, generation: generation.into() }, members, options)
     }
 }
 

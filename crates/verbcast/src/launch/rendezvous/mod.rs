@@ -1,0 +1,116 @@
+//! The rendezvous, where the members of a job learn each other's addresses.
+//!
+//! Rank 0 listens on an endpoint of its own, which proves the key, agrees on the version and copes
+//! with junk. Each other member says who it is, and gets the list or an error. Once all have the
+//! list, rank 0 stops listening and only then lets them go, so none can come to the next meeting
+//! while this one is still open.
+
+mod attend;
+mod chair;
+mod line;
+mod roll;
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use verbcast_fabric::{Config, Endpoint};
+
+use super::place::Place;
+use crate::{Address, Error, Fabric, Key, Rank};
+
+/// How long rank 0 stays after a failure, to tell those who are still on their way.
+const LINGER: Duration = Duration::from_secs(2);
+/// The longest wait; a longer timeout could overflow the clock.
+const FOREVER: Duration = Duration::from_secs(1 << 32);
+
+/// One member's part in a rendezvous.
+pub(super) struct Meeting {
+    pub(super) place: Place,
+    pub(super) key: Key,
+    pub(super) job: String,
+    pub(super) rank: Rank,
+    pub(super) size: usize,
+    /// What goes into the list for this member.
+    pub(super) address: Address,
+    pub(super) timeout: Duration,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Arrival {
+    job: String,
+    rank: Rank,
+    size: usize,
+    address: Address,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Request {
+    /// With how much longer the member will wait.
+    Arrive(Arrival, Duration),
+    HasList,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Reply {
+    List(Vec<Address>),
+    Go,
+    Failed(Error),
+}
+
+impl Meeting {
+    /// Returns all members' addresses, by rank.
+    pub(super) fn hold(&self) -> Result<Vec<Address>, Error> {
+        if self.rank != Rank(0) {
+            return self.attend(self.timeout);
+        }
+        let cause = match self.endpoint(self.socket()?) {
+            Ok(endpoint) => return self.chair(endpoint),
+            Err(cause) => cause,
+        };
+        // If it is another rank 0 that listens there, it can say more.
+        Err(match self.attend(Duration::ZERO) {
+            Err(refusal @ (Error::Mismatch { .. } | Error::Invalid(_))) => refusal,
+            _ => Error::System(format!(
+                "rank 0 cannot open the rendezvous at {}: {cause}; set VERBCAST_RENDEZVOUS to rank \
+                 0's host and a free port",
+                self.place
+            )),
+        })
+    }
+
+    fn socket(&self) -> Result<SocketAddr, Error> {
+        let ip = self
+            .place
+            .ip()
+            .ok_or_else(|| Error::Invalid("the rendezvous needs an IP address".into()))?;
+        Ok((ip, self.place.port).into())
+    }
+
+    fn endpoint(&self, listen: SocketAddr) -> Result<Endpoint, Error> {
+        let mut config = Config::new(self.key.clone());
+        config.fabric = Some(Fabric::Tcp);
+        config.listen = listen;
+        Ok(Endpoint::bind(config)?)
+    }
+
+    fn arrival(&self) -> Arrival {
+        let (job, address) = (self.job.clone(), self.address.clone());
+        Arrival { job, rank: self.rank, size: self.size, address }
+    }
+}
+
+fn after(time: Duration) -> Instant {
+    Instant::now() + time.min(FOREVER)
+}
+
+fn until(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now())
+}
+
+/// Sleeps until there may be something to do. Returns `false` if the time is up.
+fn sleep(endpoint: &Endpoint, deadline: Instant) -> bool {
+    let left = until(deadline);
+    endpoint.wait(left.min(Duration::from_secs(1)));
+    !left.is_zero()
+}
