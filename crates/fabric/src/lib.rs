@@ -43,4 +43,4 @@ pub use error::Error;
 pub use link::{Access, Grant, Link};
 pub use memory::{Buffer, Frozen, Loan, Pool, Sink, Source, Stores};
 pub use ring::MAX_MESSAGE;
-pub use wire::Fabric;
+pub use wire::{Fabric, Speed, allowed_cores};

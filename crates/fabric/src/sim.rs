@@ -16,7 +16,7 @@ use crate::link::{Ends, Location};
 use crate::memory::{Hold, Sink, Source};
 use crate::ring::{Epoch, Reader, Ring, Want, Writer};
 use crate::wire::{Put, Wire, shm};
-use crate::{Error, Fabric, Link, Pool};
+use crate::{Error, Fabric, Link, Pool, Speed};
 
 /// The longest that any byte is delayed, short of a partition.
 pub const MAX_DELAY: Duration = Duration::from_micros(500);
@@ -168,6 +168,10 @@ struct SimWire {
 impl Wire for SimWire {
     fn fabric(&self) -> Fabric {
         Fabric::Sim
+    }
+
+    fn speed(&self) -> Speed {
+        Speed::SOCKET.on_wire(MAX_DELAY.as_secs_f64() / self.window as f64, 0.0)
     }
 
     /// Now and then memory cannot be registered.

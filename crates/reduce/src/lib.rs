@@ -21,6 +21,7 @@ mod operator;
 
 pub use operator::{Element, Operator, Sum};
 use verbcast_schedule::engine::{Collective, Method, Signature};
+use verbcast_schedule::plan::Shape;
 
 /// Up to this many members, a small allreduce is one exchange between all of them.
 const EXCHANGE_MEMBERS: u32 = 8;
@@ -37,12 +38,15 @@ pub fn allreduce<T: Element, O: Operator<T>>(len: usize) -> Collective {
     };
     let method = &const {
         Method {
-            small: |shape, _| match shape.members {
+            small: |_, shape, _| match shape.members {
                 ..=EXCHANGE_MEMBERS => Box::new(exchange::Exchange(shape)),
                 _ => Box::new(direct::Direct(shape)),
             },
-            block_bytes: direct::block_bytes,
-            large: |shape, _| Box::new(direct::Direct(shape)),
+            large: |planner, shape, len| {
+                let block_bytes = direct::block_bytes(&planner.tuning, shape.members, len);
+                let blocks = len.div_ceil(block_bytes) as u64;
+                (Box::new(direct::Direct(Shape { blocks, ..shape })), block_bytes)
+            },
             kernel: kernel::fold::<T, O>,
         }
     };

@@ -5,21 +5,23 @@ use proptest::test_runner::RngSeed;
 use verbcast_fabric::{Sink, Source, Stores};
 use verbcast_reduce::{Sum, allreduce};
 use verbcast_schedule::check::{Goal, check};
-use verbcast_schedule::engine::Tuning;
-use verbcast_schedule::plan::Rank;
+use verbcast_schedule::engine::{Planner, Tuning};
+use verbcast_schedule::plan::{Cost, Hosts, Rank};
 
 #[test]
 fn the_plans_fold_every_block_once_in_rank_order() {
-    let (method, tuning) = (allreduce::<f32, Sum>(0).method, Tuning::default());
+    let (method, tuning) =
+        (allreduce::<f32, Sum>(0).method, Tuning { block_bytes: Some(64), ..Tuning::default() });
     for members in 1..=20 {
+        let planner = Planner { tuning, hosts: Hosts::new(0..members), cost: Cost::default() };
         let small = check(Goal::Allreduce { in_place: false }, members, Rank(0), 1, |shape| {
-            (method.small)(shape, &tuning)
+            (method.small)(&planner, shape, 64)
         });
         assert!(small.unwrap().in_rank_order);
         for blocks in [1, 2, 3, 19, 20, 21, 64] {
             let large =
                 check(Goal::Allreduce { in_place: true }, members, Rank(0), blocks, |shape| {
-                    (method.large)(shape, &tuning)
+                    (method.large)(&planner, shape, 64 * blocks as usize).0
                 });
             assert!(large.unwrap().in_rank_order);
         }

@@ -165,6 +165,7 @@ impl NodeBuilder {
             heartbeat_timeout,
             join_timeout: self.join_timeout.unwrap_or(default.join_timeout),
             memory_budget: self.memory_budget.unwrap_or(default.memory_budget),
+            cores: verbcast_fabric::allowed_cores(),
         };
         Ok((settings, tuning))
     }

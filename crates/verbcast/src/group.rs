@@ -6,6 +6,7 @@ use std::sync::Arc;
 use verbcast_schedule::engine::{GroupId, Inbox, Joining, Payload, Tuning};
 
 use crate::node::Scope;
+use crate::plan::Choice;
 use crate::{
     Address, Error, Fabric, GroupName, Handle, Message, Node, Offer, Outgoing, Rank, SMALL_BYTES,
     Schedule,
@@ -108,9 +109,22 @@ impl Group {
         &self.node
     }
 
-    /// The plan that broadcasts and multicasts follow.
+    /// The group's schedule, as it was set.
     pub fn schedule(&self) -> Schedule {
-        self.tuning.chosen_schedule()
+        self.tuning.schedule
+    }
+
+    /// The schedule and block size with which `len` bytes are broadcast. A multicast above 8 KiB
+    /// goes the same way.
+    pub fn choice(&self, len: usize) -> Choice {
+        let members = self.size as u32;
+        let choice = self.scope.progress.with(|engine| {
+            engine.planner(self.id).map(|planner| match len {
+                ..=SMALL_BYTES => planner.choose_whole(members, len),
+                _ => planner.choose(members, len),
+            })
+        });
+        choice.expect("a member stays in its group while it holds the group")
     }
 
     /// The fabric of the link to a member, or `None` while no operation has needed one.

@@ -47,7 +47,7 @@ pub use verbcast_reduce::{Element, Operator, Sum};
 pub use verbcast_schedule::engine::{
     Cause, Error, Generation, GroupName, MAX_HEADER_BYTES, Outgoing, SMALL_BYTES, Until,
 };
-pub use verbcast_schedule::plan::{Rank, Schedule};
+pub use verbcast_schedule::plan::{self, Rank, Schedule};
 /// Devices, queue pairs and memory regions.
 #[cfg(feature = "verbs")]
 pub use verbcast_verbs as verbs;

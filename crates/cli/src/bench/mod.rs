@@ -161,7 +161,7 @@ fn run_group(args: &Args, member: &Member) -> Result<()> {
                 Op::Allreduce => "direct".into(),
                 // The sender posts a small message to each receiver itself.
                 Op::Multicast if bytes <= SMALL_BYTES => "sequential".into(),
-                _ => group.schedule().to_string(),
+                _ => group.choice(bytes).schedule.to_string(),
             };
             report(args, member, bytes, group.fabric(1), schedule, measured)
         })

@@ -15,7 +15,7 @@ use outbox::{Outbox, Piece, kind};
 use crate::memory::{Loan, Sink, Source, Stores};
 use crate::ring::{MAX_MESSAGE, Next, Reader, Want, Writer};
 use crate::wire::{Put, Wire};
-use crate::{Error, Fabric};
+use crate::{Error, Fabric, Speed};
 
 /// One end of a connection between two nodes.
 ///
@@ -58,6 +58,11 @@ impl Link {
     /// The fabric that carries this link.
     pub fn fabric(&self) -> Fabric {
         self.wire.fabric()
+    }
+
+    /// How fast the link is.
+    pub fn speed(&self) -> Speed {
+        self.wire.speed()
     }
 
     /// Why the link is down, if it is. Messages that arrived before can still be read.

@@ -1,6 +1,7 @@
 //! Wires: the part of a link that differs between fabrics.
 
 pub(crate) mod shm;
+mod speed;
 pub(crate) mod tcp;
 #[cfg(feature = "verbs")]
 pub(crate) mod verbs;
@@ -12,6 +13,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+pub use speed::{Speed, allowed_cores};
 
 use crate::Error;
 use crate::link::{Ends, Location, Terms};
@@ -91,6 +93,8 @@ impl InFlight {
 /// reader gets to trust a slot only after the slot, and every earlier put, has landed.
 pub(crate) trait Wire: Send {
     fn fabric(&self) -> Fabric;
+
+    fn speed(&self) -> Speed;
 
     /// How the peer's wire finds this memory, or `None` if it cannot.
     fn locate(&mut self, hold: &Hold) -> Option<Location>;

@@ -21,7 +21,7 @@ use crate::connect::{Poller, Signal, drain_socket};
 use crate::link::{Ends, Location, Terms};
 use crate::memory::{Hold, Mapping};
 use crate::ring::{Reader, Ring, Want, Writer, announce_sleep, must_wake};
-use crate::{Error, Fabric, Link, Pool};
+use crate::{Error, Fabric, Link, Pool, Speed};
 
 const SLOTS: u64 = 64;
 /// How many of the peer's arenas stay mapped after their grants have ended.
@@ -95,6 +95,10 @@ impl Offered {
 impl Wire for Shm {
     fn fabric(&self) -> Fabric {
         Fabric::Shm
+    }
+
+    fn speed(&self) -> Speed {
+        Speed::MEMORY
     }
 
     fn locate(&mut self, hold: &Hold) -> Option<Location> {

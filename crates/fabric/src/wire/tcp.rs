@@ -17,7 +17,7 @@ use crate::connect::{Poller, Signal};
 use crate::link::{Ends, Location};
 use crate::memory::{Hold, Sink, Source};
 use crate::ring::{Epoch, Reader, Ring, Want, Writer};
-use crate::{Error, Fabric, Grant, Link};
+use crate::{Error, Fabric, Grant, Link, Speed};
 
 const SLOTS: u64 = 32;
 /// The kernel takes more only while less than this is unsent, so that its queues cannot undo the
@@ -163,6 +163,10 @@ impl Tcp {
 impl Wire for Tcp {
     fn fabric(&self) -> Fabric {
         Fabric::Tcp
+    }
+
+    fn speed(&self) -> Speed {
+        Speed::SOCKET.on_wire(0.0, 0.0)
     }
 
     fn locate(&mut self, _hold: &Hold) -> Option<Location> {

@@ -11,6 +11,7 @@ mod links;
 mod message;
 mod operations;
 mod peers;
+mod planner;
 mod queue;
 mod settings;
 mod stream;
@@ -29,6 +30,7 @@ use message::Control;
 pub use operations::Joining;
 pub use peers::Dial;
 use peers::Peers;
+pub use planner::Planner;
 pub use queue::{Ended, Inbox, Listener, QueueId};
 pub use settings::{
     Generation, GroupName, MAX_BLOCK_BYTES, MAX_BLOCKS, MAX_HEADER_BYTES, MAX_MEMBERS, SMALL_BYTES,

@@ -11,9 +11,9 @@ use super::message::{Answer, Fixed, MAX_CHANNELS};
 use super::stream::Streams;
 use super::{
     Collective, Delivery, Ended, Engine, Error, GroupId, GroupName, MAX_MEMBERS, Operands, Outcome,
-    Outgoing, Ticket, Tuning, group_mut,
+    Outgoing, Planner, Ticket, Tuning, group_mut,
 };
-use crate::plan::Rank;
+use crate::plan::{Cost, Hosts, Rank};
 
 /// A group that is being joined.
 #[derive(Debug)]
@@ -49,6 +49,15 @@ impl Engine {
             channel: index as u32,
             rank,
             members: members.iter().map(|address| Member::new(self.peers.know(address))).collect(),
+            planner: Planner {
+                tuning,
+                hosts: Hosts::new(
+                    members
+                        .iter()
+                        .map(|it| it.to_string().rsplit_once(':').map(|it| it.0.to_owned())),
+                ),
+                cost: Cost::default(),
+            },
             joining: Some(self.resources.settings.join_timeout),
             gone: 0,
         };
@@ -59,7 +68,6 @@ impl Engine {
             serial,
             roster,
             life,
-            tuning,
             collectives,
             streams,
             leaving: None,
@@ -122,6 +130,11 @@ impl Engine {
         }
     }
 
+    /// What the members of a group have agreed on, once it has formed.
+    pub fn planner(&mut self, id: GroupId) -> Result<&Planner, Error> {
+        Ok(&group_mut(&mut self.groups, id)?.roster.planner)
+    }
+
     /// The fabric of the link to a member, if there is a link.
     pub fn fabric(&mut self, id: GroupId, rank: Rank) -> Option<Fabric> {
         group_mut(&mut self.groups, id).ok()?.roster.fabric(rank, &self.peers)
@@ -145,14 +158,13 @@ impl Engine {
         assert_eq!(signature.len, len as u64, "the signature is not that of the output");
         group.check_running()?;
         group.roster.check_rank(Rank(signature.root))?;
-        group.tuning.check_len(len)?;
+        group.roster.planner.tuning.check_len(len)?;
         let (peers, resources) = (&mut self.peers, &mut self.resources);
         match group.collectives.start(
             collective,
             operands,
             spins,
             &mut group.roster,
-            &group.tuning,
             peers,
             resources,
         ) {
@@ -182,7 +194,7 @@ impl Engine {
     ) -> Result<Option<Ticket>, Error> {
         let group = group_mut(&mut self.groups, id)?;
         group.check_running()?;
-        Streams::check(to, message, &group.roster, &group.tuning)?;
+        Streams::check(to, message, &group.roster)?;
         let ticket = group.streams.send(
             to,
             message,

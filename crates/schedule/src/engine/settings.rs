@@ -18,9 +18,6 @@ pub const MAX_BLOCKS: u64 = 1 << 28;
 /// The most members of a group.
 pub const MAX_MEMBERS: usize = 1 << 16;
 
-/// What a link could have moved in the time that one more block costs.
-const BLOCK_COST_BYTES: usize = 16 << 10;
-
 /// The settings of a node's engine.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -31,6 +28,8 @@ pub struct Settings {
     /// The most bytes of large messages that are taken in before the application asks for them.
     /// One group may use a quarter.
     pub memory_budget: usize,
+    /// A bit for each core that the node may run on, if that is known.
+    pub cores: [u64; 16],
 }
 
 impl Default for Settings {
@@ -39,6 +38,7 @@ impl Default for Settings {
             heartbeat_timeout: Duration::from_secs(10),
             join_timeout: Duration::from_secs(60),
             memory_budget: 1 << 30,
+            cores: [0; 16],
         }
     }
 }
@@ -69,7 +69,7 @@ pub struct GroupName {
 pub struct Tuning {
     /// The plan for broadcasts and multicasts.
     pub schedule: Schedule,
-    /// The block size; by default it follows from the length and the number of members.
+    /// The block size; by default it follows from the length, the members and their links.
     pub block_bytes: Option<usize>,
 }
 
@@ -92,25 +92,5 @@ impl Tuning {
             ))),
             _ => Ok(()),
         }
-    }
-
-    /// The schedule to run: the binomial pipeline takes the fewest steps at every size.
-    pub fn chosen_schedule(&self) -> Schedule {
-        match self.schedule {
-            Schedule::Auto => Schedule::Binomial,
-            forced => forced,
-        }
-    }
-
-    /// The block size for broadcasting `len` bytes to a group of `members`.
-    ///
-    /// A pipeline that takes `fill` steps to fill runs for `(len / block + fill) * (cost + block)`,
-    /// which is least at `block = sqrt(len * cost / fill)`.
-    pub fn block_bytes(&self, members: u32, len: usize) -> usize {
-        self.block_bytes.unwrap_or_else(|| {
-            let fill = self.chosen_schedule().steps(members, 1).saturating_sub(1).max(1) as usize;
-            let best = (len / fill).saturating_mul(BLOCK_COST_BYTES).isqrt();
-            best.clamp(BLOCK_COST_BYTES, 512 << 10).next_power_of_two()
-        })
     }
 }

@@ -7,7 +7,7 @@ use super::{Place, Plan, Rank, Shape, Step};
 ///
 /// In each round a member passes what it has heard one skip ahead on the
 /// [`overlay`](super::overlay), and folds in what comes from one skip behind. All steps are on
-/// block 0, whose length is zero, and none touches the output.
+/// block 0. The last stores the output, in which an input may count more than once.
 #[derive(Clone, Copy, Debug)]
 pub struct Barrier {
     members: u32,
@@ -37,7 +37,9 @@ impl Plan for Barrier {
             step.set(round, 0, [heard], [Place::Peer(to)]);
         } else {
             let from = behind(self.members, self.rank, distance);
-            step.set(round, 0, [heard, Place::Peer(from)], [Place::Scratch]);
+            let last = round + 1 == doublings(self.members).into();
+            let kept = if last { Place::Output } else { Place::Scratch };
+            step.set(round, 0, [heard, Place::Peer(from)], [kept]);
         }
         *cursor += 1;
         true

@@ -2,7 +2,8 @@
 //!
 //! A [`Plan`] yields one member's [`Step`]s lazily and without allocating. [`Sequential`],
 //! [`Chain`], [`Tree`] and [`Binomial`] broadcast a message, and [`Schedule`] chooses among them
-//! by name. [`Barrier`] moves no data. The [`check`](crate::check) module proves a plan right.
+//! by name, or [`Cost`] by predicted time. [`Hosts`] runs one among hosts with several members.
+//! [`Barrier`] moves no data. The [`check`](crate::check) module proves a plan right.
 //!
 //! The plans here are exact while members times blocks stays below 2^58. Their constructors panic
 //! if the shape's rank or root is not a member.
@@ -23,6 +24,8 @@ mod barrier;
 mod binomial;
 mod chain;
 mod circulant;
+mod cost;
+mod hosts;
 mod relay;
 mod schedule;
 mod sequential;
@@ -33,6 +36,8 @@ pub use barrier::Barrier;
 pub use binomial::Binomial;
 pub use chain::Chain;
 pub use circulant::overlay;
+pub use cost::{Choice, Cost, Prediction};
+pub use hosts::Hosts;
 pub use schedule::{Schedule, UnknownSchedule};
 pub use sequential::Sequential;
 pub use step::{Place, Plan, Rank, Shape, Step};

@@ -131,7 +131,10 @@ fn all_done(world: &mut World, operations: &mut [Operation]) -> bool {
 impl World {
     pub fn any_tuning(&mut self) -> Tuning {
         let block_bytes = self.pick(&[None, None, Some(1000), Some(4096), Some(30_000)]);
-        Tuning { schedule: self.pick(&Schedule::ALL), block_bytes }
+        Tuning {
+            schedule: self.pick(&[&Schedule::ALL[..], &[Schedule::Auto; 2]].concat()),
+            block_bytes,
+        }
     }
 
     pub fn join(

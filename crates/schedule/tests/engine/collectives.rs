@@ -75,6 +75,8 @@ fn a_large_group_needs_a_logarithmic_number_of_links() {
     let group = world.form_with(name(0, 0), &Vec::from_iter(0..64), Default::default());
     let barriers = group.iter().map(|&member| world.barrier(member)).collect();
     world.succeed(barriers);
-    (0..3).for_each(|_| world.exercise(&group));
     (0..64).for_each(|node| assert!(world.engine(node).links() <= 2 * 6));
+    // Broadcasts add links to the 4 other hosts, and up and down a tree of the 14 members of one.
+    (0..3).for_each(|_| world.exercise(&group));
+    (0..64).for_each(|node| assert!(world.engine(node).links() <= 2 * 6 + 4 + 2 * 4));
 }

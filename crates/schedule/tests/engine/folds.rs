@@ -1,7 +1,7 @@
 //! Plans that fold, with an operator for which any other order gives another result.
 
 use verbcast_fabric::{Sink, Source, Stores};
-use verbcast_schedule::engine::{Collective, Method, Signature, Tuning};
+use verbcast_schedule::engine::{Collective, Method, Signature};
 use verbcast_schedule::plan::Place::{self, Input, Output, Scratch};
 use verbcast_schedule::plan::{Plan, Rank, Shape, Step};
 
@@ -51,7 +51,7 @@ fn everyone(shape: Shape, own: Place) -> Vec<Place> {
 }
 
 /// Each block's owner folds all inputs in one step.
-fn direct(shape: Shape, _: &Tuning) -> Box<dyn Plan> {
+fn direct(shape: Shape) -> Box<dyn Plan> {
     let mut plan = Listed::default();
     for block in 0..shape.blocks {
         let owner = (block as u32 + 1) % shape.members;
@@ -66,7 +66,7 @@ fn direct(shape: Shape, _: &Tuning) -> Box<dyn Plan> {
 }
 
 /// Partials go once around the ring, and then results do.
-fn ring(shape: Shape, _: &Tuning) -> Box<dyn Plan> {
+fn ring(shape: Shape) -> Box<dyn Plan> {
     let (mut plan, me, last) = (Listed::default(), shape.rank.0, shape.members - 1);
     let (left, right) = (peer((me + last) % shape.members), peer((me + 1) % shape.members));
     for block in 0..shape.blocks {
@@ -84,7 +84,7 @@ fn ring(shape: Shape, _: &Tuning) -> Box<dyn Plan> {
 }
 
 /// Rank 0 gathers all but the last member in its scratch, and the last finishes the fold.
-fn gather(shape: Shape, _: &Tuning) -> Box<dyn Plan> {
+fn gather(shape: Shape) -> Box<dyn Plan> {
     let (mut plan, me, last) = (Listed::default(), shape.rank.0, shape.members - 1);
     for block in 0..shape.blocks {
         if me == last {
@@ -102,11 +102,20 @@ fn gather(shape: Shape, _: &Tuning) -> Box<dyn Plan> {
     Box::new(plan)
 }
 
-const fn method(plan: fn(Shape, &Tuning) -> Box<dyn Plan>) -> Method {
-    Method { small: plan, block_bytes: Tuning::block_bytes, large: plan, kernel }
+macro_rules! method {
+    ($plan:ident) => {
+        Method {
+            small: |_, shape, _| $plan(shape),
+            large: |planner, shape, len| {
+                let block_bytes = planner.choose(shape.members, len).block_bytes;
+                ($plan(Shape { blocks: len.div_ceil(block_bytes) as u64, ..shape }), block_bytes)
+            },
+            kernel,
+        }
+    };
 }
 
-pub static METHODS: [Method; 3] = [method(direct), method(ring), method(gather)];
+pub static METHODS: [Method; 3] = [method!(direct), method!(ring), method!(gather)];
 
 /// An allreduce by one of [`METHODS`], for two members or more.
 pub fn allreduce(method: usize, len: usize) -> Collective {

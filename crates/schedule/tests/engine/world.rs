@@ -31,8 +31,9 @@ pub fn for_seeds(count: u64, test: impl Fn(u64)) {
     seeds.map(Report).for_each(|report| test(report.0));
 }
 
+/// Plans take hosts from addresses, and must work whatever the links turn out to be.
 pub fn address(node: usize) -> Address {
-    SocketAddr::from(([192, 0, 2, 1], node as u16)).into()
+    SocketAddr::from(([192, 0, 2, (node / 2 % 5) as u8], node as u16)).into()
 }
 
 pub struct Node {

@@ -3,5 +3,7 @@
 mod allreduce;
 mod broadcast;
 mod circulant;
+mod cost;
 mod faults;
+mod hosts;
 mod listed;

@@ -26,7 +26,7 @@ use crate::connect::{Signal, drain_socket};
 use crate::link::{Ends, Location};
 use crate::memory::Hold;
 use crate::ring::{Epoch, Want};
-use crate::{Error, Fabric};
+use crate::{Error, Fabric, Speed};
 
 const SLOTS: u64 = 32;
 const WINDOW_BYTES: usize = 1 << 20;
@@ -153,6 +153,10 @@ impl Verbs {
 impl Wire for Verbs {
     fn fabric(&self) -> Fabric {
         Fabric::Verbs
+    }
+
+    fn speed(&self) -> Speed {
+        Speed::DEVICE
     }
 
     fn locate(&mut self, hold: &Hold) -> Option<Location> {

@@ -6,8 +6,9 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 use verbcast_fabric::{Sink, Source, Stores};
 
-use crate::engine::{Error, Tuning};
-use crate::plan::{Barrier, Plan, Rank, Shape};
+use crate::engine::planner::Survey;
+use crate::engine::{Error, Planner};
+use crate::plan::{Barrier, Choice, Plan, Rank, Shape};
 
 /// Folds `sources` in order, element by element, and stores the value to every sink. All have one
 /// length, there are at least two sources, and a sink may be one of them.
@@ -36,6 +37,7 @@ impl Signature {
     pub const BROADCAST: u8 = 1;
     /// The kind of an allreduce.
     pub const ALLREDUCE: u8 = 2;
+    const JOIN: u8 = u8::MAX;
 
     /// All but the length.
     #[inline]
@@ -58,15 +60,17 @@ impl fmt::Display for Signature {
     }
 }
 
+/// A plan, and the size of its blocks.
+type Blocked = (Box<dyn Plan>, usize);
+
 /// How a kind of collective runs. Each function must give plans that fit together, from its
 /// arguments alone.
 pub struct Method {
-    /// The plan for one block of up to [`SMALL_BYTES`](crate::engine::SMALL_BYTES).
-    pub small: fn(Shape, &Tuning) -> Box<dyn Plan>,
-    /// The block size for a longer payload, given the number of members and the length.
-    pub block_bytes: fn(&Tuning, u32, usize) -> usize,
-    /// The plan for a longer payload.
-    pub large: fn(Shape, &Tuning) -> Box<dyn Plan>,
+    /// The plan for one block of up to [`SMALL_BYTES`](crate::engine::SMALL_BYTES), given its
+    /// length rounded up to a power of two.
+    pub small: fn(&Planner, Shape, usize) -> Box<dyn Plan>,
+    /// The plan for a longer payload, and its block size. The shape's blocks are yet to be set.
+    pub large: fn(&Planner, Shape, usize) -> Blocked,
     /// The fold.
     pub kernel: Kernel,
 }
@@ -81,15 +85,28 @@ pub struct Collective {
 }
 
 pub(in crate::engine) const BROADCAST: Method = Method {
-    small: |shape, tuning| tuning.chosen_schedule().plan(shape),
-    block_bytes: Tuning::block_bytes,
-    large: |shape, tuning| tuning.chosen_schedule().plan(shape),
+    small: |planner, shape, len| {
+        planner.broadcast(planner.choose_whole(shape.members, len).schedule, shape)
+    },
+    large: |planner, shape, len| {
+        let Choice { schedule, block_bytes } = planner.choose(shape.members, len);
+        let blocks = len.div_ceil(block_bytes) as u64;
+        (planner.broadcast(schedule, Shape { blocks, ..shape }), block_bytes)
+    },
     kernel: |_, _, _| (),
 };
 
-const BARRIER: Method = Method { small: |shape, _| Box::new(Barrier::new(shape)), ..BROADCAST };
+const BARRIER: Method = Method { small: |_, shape, _| Box::new(Barrier::new(shape)), ..BROADCAST };
+
+const JOIN: Method = Method { kernel: Survey::fold, ..BARRIER };
 
 impl Collective {
+    /// The barrier that ends a join, and merges the members' surveys.
+    pub(in crate::engine) fn join() -> Self {
+        let (len, kind) = (size_of::<Survey>() as u64, Signature::JOIN);
+        Self { signature: Signature { len, kind, ..Signature::zeroed() }, method: &JOIN }
+    }
+
     /// Completes once every member has started it.
     #[inline]
     pub fn barrier() -> Self {

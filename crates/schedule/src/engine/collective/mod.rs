@@ -19,11 +19,11 @@ use super::group::{Roster, Turn};
 use super::message::{Control, Fixed, GroupControl, Key, Open, grants_in};
 use super::peers::Peers;
 use super::transfer::{Job, Transfer};
-use super::{Error, Outcome, Resources, SMALL_BYTES, Tuning};
+use super::{Error, Outcome, Resources, SMALL_BYTES};
 use crate::plan::{Rank, Shape};
 
 /// How many compiled plans a group keeps.
-const PROGRAMS: usize = 16;
+const PROGRAMS: usize = 64;
 /// How often a call that waits tells the other members what it is.
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -61,8 +61,8 @@ pub(super) struct Collectives {
 /// What small collectives keep between calls.
 #[derive(Default)]
 struct Small {
-    /// By all of the signature but its length, newest last.
-    programs: Vec<(u64, Program)>,
+    /// By the signature, with its length rounded up to a power of two. Newest last.
+    programs: Vec<((u64, usize), Program)>,
     /// Scratch and spare.
     memory: Vec<u8>,
 }
@@ -77,8 +77,8 @@ struct Attempt<'a> {
     next: &'a mut usize,
 }
 
-fn shape(signature: &Signature, roster: &Roster, blocks: u64) -> Shape {
-    Shape { members: roster.len(), rank: roster.rank, root: Rank(signature.root), blocks }
+fn shape(signature: &Signature, roster: &Roster) -> Shape {
+    Shape { members: roster.len(), rank: roster.rank, root: Rank(signature.root), blocks: 1 }
 }
 
 impl Small {
@@ -88,13 +88,12 @@ impl Small {
         attempt: Attempt<'_>,
         spins: u32,
         roster: &mut Roster,
-        tuning: &Tuning,
         peers: &mut Peers,
     ) -> Result<bool, Error> {
         let Attempt { sequence, call, method, input, output, next } = attempt;
-        let (key, len) = (call.shape_key, output.len());
+        let (key, len) = ((call.shape_key, output.len().next_power_of_two()), output.len());
         let known = self.programs.iter().rposition(|(known, _)| *known == key);
-        let index = known.unwrap_or_else(|| self.compile(call, method, roster, tuning));
+        let index = known.unwrap_or_else(|| self.compile(call, method, roster));
         if self.memory.len() < 2 * len {
             self.memory.resize(2 * len, 0);
         }
@@ -106,12 +105,13 @@ impl Small {
     }
 
     #[cold]
-    fn compile(&mut self, call: Call, method: &Method, roster: &Roster, tuning: &Tuning) -> usize {
+    fn compile(&mut self, call: Call, method: &Method, roster: &Roster) -> usize {
         if self.programs.len() == PROGRAMS {
             self.programs.remove(0);
         }
-        let plan = (method.small)(shape(&call.signature(), roster, 1), tuning);
-        self.programs.push((call.shape_key, Program::compile(&*plan)));
+        let len = (call.len as usize).next_power_of_two();
+        let plan = (method.small)(&roster.planner, shape(&call.signature(), roster), len);
+        self.programs.push(((call.shape_key, len), Program::compile(&*plan)));
         self.programs.len() - 1
     }
 }
@@ -124,14 +124,12 @@ impl Collectives {
     /// Runs a collective as far as it goes at once, and queues the rest. Returns its ticket, or
     /// `None` if it is complete. An error fails the group.
     #[inline(always)]
-    #[expect(clippy::too_many_arguments, reason = "it is inlined into its one caller")]
     pub(super) fn start(
         &mut self,
         collective: &Collective,
         mut operands: Operands<'_>,
         spins: u32,
         roster: &mut Roster,
-        tuning: &Tuning,
         peers: &mut Peers,
         resources: &mut Resources,
     ) -> Result<Option<usize>, Error> {
@@ -147,7 +145,7 @@ impl Collectives {
                 output,
                 next: &mut next,
             };
-            if self.small.run(attempt, spins, roster, tuning, peers)? {
+            if self.small.run(attempt, spins, roster, peers)? {
                 return Ok(None);
             }
         }
@@ -180,7 +178,6 @@ impl Collectives {
     pub(super) fn advance(
         &mut self,
         roster: &mut Roster,
-        tuning: &Tuning,
         turn: &mut Turn<'_>,
     ) -> Result<(), Error> {
         while let Some(first) = self.queue.front_mut() {
@@ -190,20 +187,20 @@ impl Collectives {
                     let before = *next;
                     let attempt =
                         Attempt { sequence, call, method: collective.method, input, output, next };
-                    let finished = self.small.run(attempt, 0, roster, tuning, turn.peers)?;
+                    let finished = self.small.run(attempt, 0, roster, turn.peers)?;
                     turn.moved |= *next != before;
                     finished
                 }
                 State::Owned(buffers, _) => {
                     let loans = mem::take(buffers).map(Loan::from);
                     let len = loans[1].len();
-                    let block_bytes = (collective.method.block_bytes)(tuning, roster.len(), len);
-                    let shape =
-                        shape(&collective.signature, roster, len.div_ceil(block_bytes) as u64);
+                    let shape = shape(&collective.signature, roster);
+                    let (plan, block_bytes) =
+                        (collective.method.large)(&roster.planner, shape, len);
                     let job = Job {
                         key: Key::collective(sequence),
                         call,
-                        plan: (collective.method.large)(shape, tuning),
+                        plan,
                         kernel: collective.method.kernel,
                         len,
                         block_bytes,
@@ -222,10 +219,12 @@ impl Collectives {
                 break;
             }
             turn.moved = true;
-            // The first call of all is the barrier that ends the join.
-            roster.joining = None;
             match self.queue.pop_front().map(|first| (first.ticket, first.state)) {
                 Some((ticket, State::Owned(buffers, _))) => {
+                    // The first call of all is the one that ends the join.
+                    if roster.joining.take().is_some() {
+                        roster.planner.agree(&buffers[1]);
+                    }
                     turn.resources
                         .tickets
                         .finish(ticket, Outcome { buffers: Some(buffers), ..Outcome::default() });

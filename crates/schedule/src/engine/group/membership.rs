@@ -6,26 +6,28 @@
 
 use std::time::Duration;
 
-use verbcast_fabric::Buffer;
-
 use super::{Contact, Group, Life};
 use crate::engine::message::{Control, GroupControl, Hello};
 use crate::engine::peers::Peers;
+use crate::engine::planner::Survey;
 use crate::engine::{Cause, Collective, Error, Outcome, Resources};
 use crate::plan::{Rank, overlay};
 
 impl Group {
-    pub(super) fn greet(&mut self, ticket: usize, peers: &mut Peers) -> Result<(), Error> {
+    pub(super) fn greet(
+        &mut self,
+        ticket: usize,
+        peers: &mut Peers,
+        resources: &Resources,
+    ) -> Result<(), Error> {
         for neighbour in overlay(self.roster.len(), self.roster.rank) {
             self.roster.reach(neighbour, peers)?;
         }
         if self.silent_neighbour().is_none() {
+            let survey = Survey::of(&self.roster, peers, &resources.settings);
+            let copy = || resources.pool.copy_of(bytemuck::bytes_of(&survey));
+            self.collectives.enqueue(Collective::join(), ticket, [copy()?, copy()?]);
             self.life = Life::Running;
-            self.collectives.enqueue(
-                Collective::barrier(),
-                ticket,
-                [(); 2].map(|()| Buffer::default()),
-            );
         }
         Ok(())
     }

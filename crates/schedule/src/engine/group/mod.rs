@@ -12,7 +12,7 @@ use super::message::{Answer, Credit, Data, Fixed, Folded, Key, Notice, Open, Pos
 use super::peers::Peers;
 use super::stream::Streams;
 use super::transfer::Transfer;
-use super::{Error, Resources, Tuning};
+use super::{Error, Resources};
 use crate::plan::Rank;
 
 /// Where a group is in its life.
@@ -28,7 +28,6 @@ pub(super) struct Group {
     pub(super) serial: u64,
     pub(super) roster: Roster,
     pub(super) life: Life,
-    pub(super) tuning: Tuning,
     pub(super) collectives: Collectives,
     pub(super) streams: Streams,
     /// Once the application has let go: for how long the remaining work has not moved.
@@ -131,14 +130,14 @@ impl Group {
 
     fn try_advance(&mut self, turn: &mut Turn<'_>) -> Result<(), Error> {
         if let Life::Greeting(ticket) = self.life {
-            self.greet(ticket, turn.peers)?;
+            self.greet(ticket, turn.peers, turn.resources)?;
         }
         if let Life::Running = self.life {
             // Each kind of work has its own allowance, so that neither starves the other.
             let allowance = turn.allowance;
-            self.collectives.advance(&mut self.roster, &self.tuning, turn)?;
+            self.collectives.advance(&mut self.roster, turn)?;
             let left = std::mem::replace(&mut turn.allowance, allowance);
-            self.streams.advance(&mut self.roster, &self.tuning, turn)?;
+            self.streams.advance(&mut self.roster, turn)?;
             turn.allowance = turn.allowance.min(left);
         }
         Ok(())

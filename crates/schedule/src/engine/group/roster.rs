@@ -6,7 +6,7 @@ use verbcast_fabric::{Fabric, Link};
 
 use crate::engine::message::{Control, Hello};
 use crate::engine::peers::{Dial, Peers};
-use crate::engine::{Error, GroupName, collective, stream};
+use crate::engine::{Error, GroupName, Planner, collective, stream};
 use crate::plan::Rank;
 
 /// Members are contacted when first needed, so a group has only the links that its plans use.
@@ -36,6 +36,7 @@ pub(in crate::engine) struct Roster {
     pub(in crate::engine) channel: u32,
     pub(in crate::engine) rank: Rank,
     pub(in crate::engine) members: Vec<Member>,
+    pub(in crate::engine) planner: Planner,
     /// How long the other members still have to join. `None` once all have.
     pub(in crate::engine) joining: Option<Duration>,
     /// How many members are gone.

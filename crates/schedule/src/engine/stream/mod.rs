@@ -26,7 +26,7 @@ use super::group::{Roster, Turn};
 use super::message::{Key, Open, Post};
 use super::peers::Peers;
 use super::transfer::{Job, Transfer};
-use super::{Cause, Error, Resources, Tuning};
+use super::{Cause, Error, Resources};
 use crate::plan::{Plan, Rank, Schedule, Shape};
 
 /// The streams between this member and one other.
@@ -94,12 +94,10 @@ impl Streams {
         let (len, block_bytes) = (post.len as usize, post.block_bytes as usize);
         let (blocks, starts_full) = (len.div_ceil(block_bytes) as u64, root == roster.rank);
         let plan: Box<dyn Plan> = match post.flags & Post::DIRECT {
-            0 => Schedule::ALL[post.schedule as usize].plan(Shape {
-                members: roster.len(),
-                rank: roster.rank,
-                root,
-                blocks,
-            }),
+            0 => roster.planner.broadcast(
+                Schedule::ALL[post.schedule as usize],
+                Shape { members: roster.len(), rank: roster.rank, root, blocks },
+            ),
             _ => Box::new(Direct { other, sends: starts_full, blocks }),
         };
         let key = Key::message(root, post.id);
@@ -124,10 +122,9 @@ impl Streams {
     pub(super) fn advance(
         &mut self,
         roster: &mut Roster,
-        tuning: &Tuning,
         turn: &mut Turn<'_>,
     ) -> Result<(), Error> {
-        self.post_queued(roster, tuning, turn)?;
+        self.post_queued(roster, turn)?;
         self.accept_within_budget(roster, turn.resources)?;
         let mut index = 0;
         while let Some(transfer) = self.transfers.get_mut(index) {

@@ -9,8 +9,8 @@ use super::{Outgoing, Payload, Streams, Until, credit};
 use crate::engine::group::{Contact, Member, Roster, Turn};
 use crate::engine::message::{Answer, Fixed, Post, Status};
 use crate::engine::peers::Peers;
-use crate::engine::{Error, MAX_HEADER_BYTES, Outcome, Resources, SMALL_BYTES, Tuning};
-use crate::plan::{Rank, Schedule};
+use crate::engine::{Error, MAX_HEADER_BYTES, Outcome, Resources, SMALL_BYTES};
+use crate::plan::{Choice, Rank, Schedule};
 
 /// Who a message is for, and what its sender waits for.
 #[derive(Clone, Copy)]
@@ -78,7 +78,6 @@ impl Streams {
         to: Option<Rank>,
         message: &Outgoing<'_>,
         roster: &Roster,
-        tuning: &Tuning,
     ) -> Result<(), Error> {
         let terms = Terms { to, until: message.until };
         if let Some(to) = to {
@@ -108,7 +107,7 @@ impl Streams {
                 return Err(Error::clone(error));
             }
         }
-        tuning.check_len(message.bytes().len())
+        roster.planner.tuning.check_len(message.bytes().len())
     }
 
     /// Posts a small message at once if it can go, or else queues the message. Returns its
@@ -153,7 +152,6 @@ impl Streams {
     pub(super) fn post_queued(
         &mut self,
         roster: &mut Roster,
-        tuning: &Tuning,
         turn: &mut Turn<'_>,
     ) -> Result<(), Error> {
         while let Some(first) = self.sender.queue.front() {
@@ -176,11 +174,11 @@ impl Streams {
                     .finish(ticket, Outcome { error: Some(error), ..Outcome::default() });
                 continue;
             }
-            let block_bytes = tuning.block_bytes(terms.count(roster) as u32 + 1, payload.len());
-            let schedule = Schedule::ALL
-                .iter()
-                .position(|&it| it == tuning.chosen_schedule())
-                .unwrap_or_default();
+            let Choice { schedule, block_bytes } = match terms.to {
+                None => roster.planner.choose(roster.len(), payload.len()),
+                Some(_) => roster.planner.choose_direct(payload.len()),
+            };
+            let schedule = Schedule::ALL.iter().position(|&it| it == schedule).unwrap_or_default();
             let post = self.sender.post(
                 terms,
                 &header,

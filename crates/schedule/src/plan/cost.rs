@@ -1,0 +1,125 @@
+//! The cost model, from which `auto` takes its schedule and block size.
+//!
+//! It uses only arithmetic that IEEE 754 rounds exactly, so all members choose alike.
+
+use std::time::Duration;
+
+use super::Schedule;
+use super::circulant::doublings;
+
+/// Below this, a block's headers outweigh what a fuller pipeline gains.
+const MIN_BLOCK_BYTES: usize = 4 << 10;
+/// Above this a block gains nothing, and holds other traffic up.
+const MAX_BLOCK_BYTES: usize = 512 << 10;
+/// Likewise on a slow link, above this time.
+const LONGEST_STEP_S: f64 = 0.01;
+
+/// What moving blocks costs on a group's links. All times are in seconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Cost {
+    /// How long a block keeps its sender busy, apart from its bytes.
+    pub block_s: f64,
+    /// The same for each of its bytes.
+    pub byte_s: f64,
+    /// How long a block then takes to arrive, while its sender goes on.
+    pub hop_s: f64,
+    /// How many blocks can move at once in the whole group, where members share cores.
+    pub cores: Option<u32>,
+}
+
+/// How a payload is broadcast.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Choice {
+    /// The plan. It is never [`Schedule::Auto`].
+    pub schedule: Schedule,
+    /// The length of each block but the last.
+    pub block_bytes: usize,
+}
+
+/// How long a broadcast takes, in seconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Prediction {
+    /// From its start until the last member has the payload.
+    pub alone_s: f64,
+    /// For each of a long run of broadcasts, which overlap.
+    pub back_to_back_s: f64,
+}
+
+impl Cost {
+    /// Links on which every step takes `latency` and the time of a block's bytes.
+    pub fn new(latency: Duration, bytes_per_s: f64) -> Self {
+        Self { block_s: latency.as_secs_f64(), byte_s: 1.0 / bytes_per_s, ..Self::default() }
+    }
+
+    /// The time that `len` bytes take to reach all `members`.
+    pub fn predict(&self, choice: Choice, members: u32, len: usize) -> Prediction {
+        let Choice { schedule, block_bytes } = choice;
+        let blocks = len.div_ceil(block_bytes.max(1)).max(1) as u64;
+        let step = self.block_s + self.byte_s * len as f64 / blocks as f64;
+        let (others, levels) = (members.saturating_sub(1), doublings(members));
+        let steps = schedule.steps(members, blocks);
+        // The root's steps, the hops to the farthest member, and the pairs that exchange blocks.
+        let (sent, hops, edges) = match schedule {
+            Schedule::Sequential => (steps, others.min(1), 1),
+            Schedule::Chain => (steps.min(blocks), others, 1),
+            Schedule::Tree => (steps, levels, 1),
+            Schedule::Auto | Schedule::Binomial => (steps, levels, blocks.min(levels.into())),
+        };
+        let work = f64::from(others) * (blocks as f64 * step + edges as f64 * 2.0 * self.hop_s);
+        let shared = self.cores.map_or(0.0, |cores| work / f64::from(cores));
+        Prediction {
+            alone_s: shared.max(steps as f64 * step + f64::from(hops) * self.hop_s),
+            back_to_back_s: shared.max(sent as f64 * step),
+        }
+    }
+
+    /// The best block size for `schedule`, a power of two.
+    ///
+    /// A pipeline that takes `fill` more steps than it has blocks runs for
+    /// `(len / block + fill) * (block_s + block * byte_s)`, which is least at
+    /// `block = sqrt(len * block_s / (fill * byte_s))`.
+    pub fn block_bytes(&self, schedule: Schedule, members: u32, len: usize) -> usize {
+        let fill = match schedule {
+            Schedule::Sequential | Schedule::Tree => 0,
+            pipeline => pipeline.steps(members, 1).saturating_sub(1),
+        };
+        // Within a host the two ends share the work, and no more runs at once than there are cores.
+        let fill = self.cores.map_or(fill, |cores| fill.min((cores / 2).into()).max(1));
+        let best = (len as f64 * self.block_s / (fill as f64 * self.byte_s)).sqrt();
+        let most = (100.0 * self.block_s).max(LONGEST_STEP_S) / self.byte_s;
+        let nearest = (best.min(most) * std::f64::consts::FRAC_1_SQRT_2) as usize;
+        nearest.clamp(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES).next_power_of_two()
+    }
+
+    /// Fills in what is not forced: the schedule if it is [`Auto`](Schedule::Auto), and the
+    /// block size if there is none.
+    ///
+    /// A caller may wait for each broadcast or run many, so both times count alike. The
+    /// sequential plan is taken only while it gives the root no more links than the others do.
+    pub fn choose(
+        &self,
+        schedule: Schedule,
+        block_bytes: Option<usize>,
+        members: u32,
+        len: usize,
+    ) -> Choice {
+        let choice = |schedule| Choice {
+            schedule,
+            block_bytes: block_bytes.unwrap_or_else(|| self.block_bytes(schedule, members, len)),
+        };
+        if schedule != Schedule::Auto {
+            return choice(schedule);
+        }
+        let few = members <= 2 * doublings(members) + 1;
+        // The first of equals wins, and the binomial pipeline needs no links but the overlay's.
+        let rated = [Schedule::Binomial, Schedule::Tree, Schedule::Chain, Schedule::Sequential]
+            .into_iter()
+            .filter(|&schedule| schedule != Schedule::Sequential || few)
+            .map(choice)
+            .map(|choice| {
+                let Prediction { alone_s, back_to_back_s } = self.predict(choice, members, len);
+                (alone_s * back_to_back_s, choice)
+            });
+        rated.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(choice(Schedule::Binomial), |best| best.1)
+    }
+}
