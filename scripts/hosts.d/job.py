@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sandbox import AWAITED, exit_status
 
-ENTER = Path(__file__).with_name("enter")
+ENTER = str(Path(__file__).with_name("enter"))
 TIMED_OUT = 124
 
 

@@ -106,7 +106,9 @@ def main() -> int:
     args = parse()
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     rates = [dict(args.slow).get(host, args.rate) for host in range(args.hosts)]
-    network = Network(args.hosts, args.interfaces, [args.ip] if args.ip else [4, 6], args.mtu, rates)
+    network = Network(
+        args.hosts, args.interfaces, [args.ip] if args.ip else [4, 6], args.mtu, rates
+    )
     if args.traffic:
         # Better to refuse a bad path now than after the job.
         args.traffic.write_text("")
