@@ -13,12 +13,13 @@ pub(crate) fn fold<T: Element, O: Operator<T>>(
     sources: &[Source<'_>],
     sinks: &[Sink<'_>],
     stores: Stores,
-) {
+) -> bool {
     // A small allreduce comes this way, and has no time for loops over the views.
     match (sources, sinks) {
         (&[a, b], &[x]) if a.len() < LINE_BYTES => fold_views::<T, O>(&[a, b], &[x], stores),
         _ => fold_any::<T, O>(sources, sinks, stores),
     }
+    true
 }
 
 #[inline(never)]

@@ -112,6 +112,12 @@ impl From<Box<Error>> for Error {
 }
 
 impl Error {
+    /// What a kernel has reported.
+    #[inline]
+    pub(super) fn unless_folded(folded: bool) -> Result<(), Self> {
+        if folded { Ok(()) } else { Err(Self::Invalid("a reduction's operator panicked".into())) }
+    }
+
     /// `rank` sent something that the protocol does not allow.
     #[cold]
     pub(super) fn protocol(rank: Rank, what: &'static str) -> Self {

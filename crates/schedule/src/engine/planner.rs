@@ -89,12 +89,13 @@ impl Survey {
     }
 
     /// A [`Kernel`](super::Kernel).
-    pub(super) fn fold(sources: &[Source<'_>], sinks: &[Sink<'_>], _: Stores) {
+    pub(super) fn fold(sources: &[Source<'_>], sinks: &[Sink<'_>], _: Stores) -> bool {
         let [mut merged, mut next] = [Self::zeroed(); 2];
         for &source in sources {
             Sink::from(bytemuck::bytes_of_mut(&mut next)).copy_from(source);
             merged.merge(&next);
         }
         sinks.iter().for_each(|sink| sink.copy_from(bytemuck::bytes_of(&merged).into()));
+        true
     }
 }

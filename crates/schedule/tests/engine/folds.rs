@@ -15,7 +15,7 @@ pub fn fold(values: &[Vec<u8>]) -> Vec<u8> {
     values[1..].iter().fold(values[0].clone(), combine)
 }
 
-fn kernel(sources: &[Source<'_>], sinks: &[Sink<'_>], _: Stores) {
+fn kernel(sources: &[Source<'_>], sinks: &[Sink<'_>], _: Stores) -> bool {
     let read = |source: &Source<'_>| {
         let mut bytes = vec![0; source.len()];
         Sink::from(&mut bytes[..]).copy_from(*source);
@@ -23,6 +23,7 @@ fn kernel(sources: &[Source<'_>], sinks: &[Sink<'_>], _: Stores) {
     };
     let value = fold(&Vec::from_iter(sources.iter().map(read)));
     sinks.iter().for_each(|sink| sink.copy_from(value[..].into()));
+    true
 }
 
 #[derive(Default)]

@@ -11,8 +11,9 @@ use crate::engine::{Error, Planner};
 use crate::plan::{Barrier, Choice, Plan, Rank, Shape};
 
 /// Folds `sources` in order, element by element, and stores the value to every sink. All have one
-/// length, there are at least two sources, and a sink may be one of them.
-pub type Kernel = fn(sources: &[Source<'_>], sinks: &[Sink<'_>], stores: Stores);
+/// length, there are at least two sources, and a sink may be one of them. Returns `false` if the
+/// operator panicked.
+pub type Kernel = fn(sources: &[Source<'_>], sinks: &[Sink<'_>], stores: Stores) -> bool;
 
 /// Everything about a call that all members must agree on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
@@ -93,7 +94,7 @@ pub(in crate::engine) const BROADCAST: Method = Method {
         let blocks = len.div_ceil(block_bytes) as u64;
         (planner.broadcast(schedule, Shape { blocks, ..shape }), block_bytes)
     },
-    kernel: |_, _, _| (),
+    kernel: |_, _, _| true,
 };
 
 const BARRIER: Method = Method { small: |_, shape, _| Box::new(Barrier::new(shape)), ..BROADCAST };

@@ -124,7 +124,7 @@ impl Program {
                     (!run.receive(from, then, to, roster, peers)?).then_some(from)
                 }
                 Instruction::Local { from, then, to } => {
-                    run.store(run.source(from), then, to);
+                    run.store(run.source(from), then, to)?;
                     None
                 }
             };
@@ -154,17 +154,17 @@ impl<'a> Run<'a> {
     }
 
     #[inline(always)]
-    fn store(&self, value: Source<'_>, then: Combine, to: Local) {
+    fn store(&self, value: Source<'_>, then: Combine, to: Local) -> Result<(), Error> {
         let sink = self.sink(to);
-        match then {
-            Combine::Copy => sink.copy_from(value),
-            Combine::After(left) => {
-                (self.kernel)(&[self.source(left), value], &[sink], Stores::Cached)
+        let sources = match then {
+            Combine::Copy => {
+                sink.copy_from(value);
+                return Ok(());
             }
-            Combine::Before(right) => {
-                (self.kernel)(&[value, self.source(right)], &[sink], Stores::Cached)
-            }
-        }
+            Combine::After(left) => [self.source(left), value],
+            Combine::Before(right) => [value, self.source(right)],
+        };
+        Error::unless_folded((self.kernel)(&sources, &[sink], Stores::Cached))
     }
 
     /// Polls `link` until `ready`, for as long as the spins last.
@@ -256,8 +256,7 @@ impl<'a> Run<'a> {
             Some((data, block))
                 if data.call == self.call && block.len() as u64 == self.call.len =>
             {
-                self.store(block.into(), then, to);
-                Ok(())
+                self.store(block.into(), then, to)
             }
             _ => Err(unexpected(message, self.call, me, from)),
         }

@@ -208,7 +208,7 @@ impl Transfer {
         }
         match sources[..] {
             [source] => sinks.iter().for_each(|sink| sink.store_from(source, self.stores())),
-            _ => (self.job.kernel)(&sources, &sinks, self.stores()),
+            _ => Error::unless_folded((self.job.kernel)(&sources, &sinks, self.stores()))?,
         }
         Ok(())
     }
