@@ -6,7 +6,10 @@
 mod bench;
 #[cfg(feature = "verbs")]
 mod devices;
+mod key;
 mod local;
+mod plan;
+mod plot;
 mod run;
 mod settings;
 
@@ -17,7 +20,7 @@ use clap::error::ErrorKind;
 use clap::{Args, Parser};
 use tracing_subscriber::filter::LevelFilter;
 
-/// Measures multicast and RDMA performance, and shows this host's RDMA devices.
+/// Measures and plans multicast, starts local members, and shows this host's RDMA devices.
 #[derive(Parser)]
 #[command(name = "verbcast", version)]
 enum Command {
@@ -26,10 +29,19 @@ enum Command {
     /// Lists RDMA devices, their ports and GIDs, and what verbcast would choose.
     #[cfg(feature = "verbs")]
     Devices(devices::Args),
+    /// Lists, times and draws the transfers of a broadcast, without sending anything.
+    Plan(plan::Args),
+    /// Makes the key file that members on several hosts need.
+    Key(key::Args),
     /// Runs a program as the members of a group on this host.
     Run(run::Args),
     #[command(name = run::keeper::NAME, hide = true)]
     Keep(run::keeper::Args),
+}
+
+/// Exits as for a mistake in a single flag.
+fn wrong_call<A: Args>(command: &'static str, mistake: String) -> ! {
+    A::augment_args(clap::Command::new(command)).error(ErrorKind::ValueValidation, mistake).exit()
 }
 
 fn main() -> ExitCode {
@@ -37,13 +49,12 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Bench(args) => match args.check() {
             Ok(()) => bench::run(&args),
-            Err(mistake) => {
-                let mut usage = bench::Args::augment_args(clap::Command::new("verbcast bench"));
-                usage.error(ErrorKind::ValueValidation, mistake).exit()
-            }
+            Err(mistake) => wrong_call::<bench::Args>("verbcast bench", mistake),
         },
         #[cfg(feature = "verbs")]
         Command::Devices(args) => devices::run(&args),
+        Command::Plan(args) => plan::run(&args),
+        Command::Key(args) => key::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Keep(args) => run::keeper::run(&args),
     };
