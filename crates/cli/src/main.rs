@@ -7,7 +7,6 @@ mod bench;
 #[cfg(feature = "verbs")]
 mod devices;
 mod key;
-mod local;
 mod plan;
 mod plot;
 mod run;

@@ -1,6 +1,6 @@
 //! The node's settings as flags. One that is not given is read from its `VERBCAST_*` variable.
 
-use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -17,6 +17,18 @@ enum FabricChoice {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Node settings (each is also a VERBCAST_* variable)")]
 pub struct Settings {
+    /// This member's rank in its job, from 0; it goes with --size [default: the launcher's]
+    #[arg(long)]
+    pub rank: Option<u32>,
+    /// Where rank 0 listens for the job's other members [default: from the launcher]
+    #[arg(long, value_name = "HOST:PORT")]
+    rendezvous: Option<String>,
+    /// The job's name, which keeps out the members of other jobs [default: the launcher's]
+    #[arg(long, value_name = "NAME")]
+    pub job: Option<String>,
+    /// The file that holds the job's key [default: the one that `verbcast key` writes]
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
     /// What carries the links; a forced fabric never falls back [default: auto]
     #[arg(long, ignore_case = true)]
     fabric: Option<FabricChoice>,
@@ -49,7 +61,7 @@ pub struct Settings {
     pub heartbeat_timeout: Option<Duration>,
     /// How long to wait for the other members [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
-    join_timeout: Option<Duration>,
+    pub join_timeout: Option<Duration>,
     /// The most bytes of messages taken in ahead of the reader [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory_budget: Option<usize>,
@@ -76,7 +88,7 @@ impl Settings {
         }
     }
 
-    /// The settings of a local member, which listens on the loopback interface only.
+    /// All but `size` and `listen`, whose flags have a second meaning.
     pub fn builder(&self) -> NodeBuilder {
         let fabric = if self.implies_verbs() { Some(FabricChoice::Verbs) } else { self.fabric };
         let mut builder = match fabric {
@@ -104,6 +116,7 @@ impl Settings {
             pkey_index
         );
         pass_on!(heartbeat_timeout, join_timeout, memory_budget);
-        builder.listen((Ipv4Addr::LOCALHOST, 0).into())
+        pass_on!(rank, rendezvous, job, key_file);
+        builder
     }
 }

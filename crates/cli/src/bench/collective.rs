@@ -4,7 +4,7 @@ use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 use verbcast::{Group, Node, Rank, Sum};
 
-use super::Args;
+use super::Work;
 use super::data::{self, Memory};
 use super::method::Workload;
 
@@ -16,8 +16,8 @@ pub struct Broadcast {
 }
 
 impl Broadcast {
-    pub fn new(node: &Node, args: &Args, len: usize) -> Result<Self> {
-        Ok(Self { memory: Memory::new(node.pool(), args.buffers, len)?, touch: args.touch })
+    pub fn new(node: &Node, work: &Work, len: usize) -> Result<Self> {
+        Ok(Self { memory: Memory::new(node.pool(), work.buffers, len)?, touch: work.touch })
     }
 }
 
@@ -55,9 +55,9 @@ pub struct Allreduce {
 }
 
 impl Allreduce {
-    pub fn new(node: &Node, args: &Args, len: usize) -> Result<Self> {
-        let memory = || Memory::new(node.pool(), args.buffers, len);
-        Ok(Self { input: memory()?, output: memory()?, touch: args.touch })
+    pub fn new(node: &Node, work: &Work, len: usize) -> Result<Self> {
+        let memory = || Memory::new(node.pool(), work.buffers, len);
+        Ok(Self { input: memory()?, output: memory()?, touch: work.touch })
     }
 }
 

@@ -4,18 +4,20 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use verbcast::{Group, Rank};
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
 
-use super::Args;
+use super::Work;
+use super::clock::Clock;
+use super::team::Team;
 
-const BATCHES: usize = 7;
-
-/// The members that take part.
-pub trait Team {
-    fn barrier(&mut self) -> Result<()>;
-    /// The largest of all members' values.
-    fn largest(&mut self, value: f64) -> Result<f64>;
-}
+const BATCHES: u64 = 7;
+/// How many batches there are when operations are slow, or their number is given.
+const FEW_BATCHES: u64 = 5;
+/// Fewer operations than this hardly overlap, so they would not be back to back.
+const SHORT_BATCH: u64 = 3;
+/// The most operations timed one at a time in a batch, which must end before the clocks drift.
+const LONG_BATCH: u64 = 1000;
 
 /// One operation at one size.
 pub trait Workload<T> {
@@ -27,69 +29,176 @@ pub trait Workload<T> {
     fn verify(&mut self, team: &T, batch: u64) -> bool;
 }
 
+/// The same at every member.
 pub struct Measured {
     /// For one operation.
     pub seconds: f64,
     /// How many were timed.
     pub operations: u64,
+    /// The CPU time of all members, over the time that passed.
+    pub cpu_cores: f64,
     pub verified: bool,
 }
 
-impl Team for Group {
-    fn barrier(&mut self) -> Result<()> {
-        Ok(Group::barrier(self)?)
+/// The time that has passed, and the CPU time that all threads of this process have used.
+pub struct Stopwatch(Instant, f64);
+
+impl Stopwatch {
+    pub fn start() -> Self {
+        let cpu = cpu_seconds();
+        Self(Instant::now(), cpu)
     }
 
-    fn largest(&mut self, value: f64) -> Result<f64> {
-        (0..self.size() as u32).try_fold(value, |largest, root| {
-            let mut bytes = value.to_ne_bytes();
-            self.broadcast(Rank(root), &mut bytes)?;
-            Ok(largest.max(f64::from_ne_bytes(bytes)))
-        })
+    pub fn stop(self) -> Spent {
+        Spent { wall: self.0.elapsed().as_secs_f64(), cpu: cpu_seconds() - self.1 }
+    }
+}
+
+fn cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
+}
+
+/// In seconds.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Spent {
+    pub wall: f64,
+    pub cpu: f64,
+}
+
+impl Spent {
+    /// What two members spent side by side.
+    pub fn beside(self, other: Self) -> Self {
+        Self { wall: self.wall.max(other.wall), cpu: self.cpu + other.cpu }
+    }
+
+    /// How many cores were busy during these spans, which followed each other.
+    pub fn cores(spans: impl Iterator<Item = Self> + Clone) -> f64 {
+        spans.clone().map(|it| it.cpu).sum::<f64>() / spans.map(|it| it.wall).sum::<f64>()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Batch {
+    count: u64,
+    spent: Spent,
+    /// For operations timed alone: when the leader started each, and when the last member ended it.
+    alone: Vec<(f64, f64)>,
+    verified: bool,
+}
+
+impl Batch {
+    /// `self` is nearer to the leader than `other`.
+    fn merge(mut self, other: Self) -> Self {
+        for ((_, end), (_, theirs)) in self.alone.iter_mut().zip(other.alone) {
+            *end = end.max(theirs);
+        }
+        self.verified &= other.verified;
+        Self { spent: self.spent.beside(other.spent), ..self }
+    }
+
+    /// For one operation.
+    fn seconds(&self) -> f64 {
+        let alone = self.alone.iter().map(|(start, end)| end - start).reduce(|a, b| a + b);
+        alone.unwrap_or(self.spent.wall) / self.count as f64
     }
 }
 
 pub fn measure<T: Team>(
     team: &mut T,
     workload: &mut impl Workload<T>,
-    args: &Args,
+    work: &Work,
 ) -> Result<Measured> {
-    let (mut batches, mut wrong) = (0, false);
-    // Gives the timed seconds and the seconds in all, each of the slowest member.
-    let mut batch = |count: u64| -> Result<(f64, f64)> {
-        batches += 1;
-        workload.prepare(team, batches)?;
+    let (mut number, mut verified) = (0, true);
+    let mut batch = |count: u64| -> Result<Batch> {
+        number += 1;
+        workload.prepare(team, number)?;
+        let clock = work.one_at_a_time.then(|| Clock::agree(team)).transpose()?;
         team.barrier()?;
-        let (start, mut alone) = (Instant::now(), 0.0);
-        if args.one_at_a_time {
+        let (watch, mut alone) = (Stopwatch::start(), Vec::new());
+        if let Some(clock) = clock {
             for _ in 0..count {
-                let start = Instant::now();
+                let start = clock.now();
                 workload.run(team, 1)?;
-                alone += start.elapsed().as_secs_f64();
+                alone.push((start, clock.now()));
                 team.barrier()?;
             }
         } else {
             workload.run(team, count)?;
             team.barrier()?;
         }
-        let all = start.elapsed().as_secs_f64();
-        wrong |= !workload.verify(team, batches);
-        Ok((team.largest(if args.one_at_a_time { alone } else { all })?, team.largest(all)?))
+        let spent = watch.stop();
+        // Nobody checks data while another member's time still runs, perhaps on the same core.
+        team.barrier()?;
+        let mine = Batch { count, spent, alone, verified: workload.verify(team, number) };
+        let all = team.combine(mine, Batch::merge)?;
+        verified &= all.verified;
+        Ok(all)
     };
-    // The first batch pays for connecting, registering and page faults. The next find a count.
+    // The first batch pays for connecting, registering and page faults.
     batch(1)?;
-    let (target, mut count) = (args.seconds.as_secs_f64() / (BATCHES + 1) as f64, 1);
-    loop {
-        let seconds = batch(count)?.1;
-        if seconds >= target / 4.0 {
-            count = (count as f64 * target / seconds).ceil().max(1.0) as u64;
-            break;
-        }
-        count *= 4;
+    let mut timed = match work.iters {
+        Some(iters) => (0..FEW_BATCHES.min(iters))
+            .map(|index| batch((iters - index).div_ceil(FEW_BATCHES)))
+            .collect::<Result<Vec<_>>>()?,
+        None => for_seconds(work, batch)?,
+    };
+    timed.sort_by(|a, b| a.seconds().total_cmp(&b.seconds()));
+    Ok(Measured {
+        seconds: timed[timed.len() / 2].seconds(),
+        operations: timed.iter().map(|batch| batch.count).sum(),
+        cpu_cores: Spent::cores(timed.iter().map(|batch| batch.spent)),
+        verified,
+    })
+}
+
+/// Finds how many operations fill a batch, and times such batches.
+fn for_seconds(work: &Work, mut batch: impl FnMut(u64) -> Result<Batch>) -> Result<Vec<Batch>> {
+    let seconds = work.seconds.as_secs_f64();
+    let most = if work.one_at_a_time { LONG_BATCH } else { u64::MAX };
+    let mut trial = batch(1)?;
+    while trial.spent.wall < seconds / (4 * (BATCHES + 1)) as f64 && trial.count < most {
+        trial = batch(most.min(4 * trial.count))?;
     }
-    let mut times =
-        (0..BATCHES).map(|_| Ok(batch(count)?.0 / count as f64)).collect::<Result<Vec<_>>>()?;
-    times.sort_by(f64::total_cmp);
-    let verified = team.largest(u8::from(wrong).into())? == 0.0;
-    Ok(Measured { seconds: times[BATCHES / 2], operations: count * BATCHES as u64, verified })
+    let fit = seconds * trial.count as f64 / trial.spent.wall;
+    let (batches, count) = layout(fit, work.one_at_a_time);
+    let count = count.min(most);
+    let mut timed = if trial.count == count { vec![trial] } else { Vec::new() };
+    while (timed.len() as u64) < batches {
+        timed.push(batch(count)?);
+    }
+    Ok(timed)
+}
+
+/// How many batches of how many operations, if `fit` operations take all of the time.
+fn layout(fit: f64, one_at_a_time: bool) -> (u64, u64) {
+    let least = if one_at_a_time { 1 } else { (fit as u64).clamp(1, SHORT_BATCH) };
+    match (fit / (BATCHES + 1) as f64) as u64 {
+        count @ SHORT_BATCH.. => (BATCHES, count),
+        _ => (FEW_BATCHES, least.max((fit / (FEW_BATCHES + 1) as f64) as u64)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slow_operations_get_few_batches_that_are_still_back_to_back() {
+        let layouts = [0.0, 0.5, 2.9, 3.0, 23.0, 24.0, 8000.0].map(|fit| layout(fit, false));
+        assert_eq!(layouts, [(5, 1), (5, 1), (5, 2), (5, 3), (5, 3), (7, 3), (7, 1000)]);
+        assert_eq!([0.5, 3.0, 12.0].map(|fit| layout(fit, true)), [(5, 1), (5, 1), (5, 2)]);
+    }
+
+    #[test]
+    fn an_operation_alone_lasts_from_the_leaders_start_to_the_last_end() {
+        let batch = |alone: [(f64, f64); 2]| Batch {
+            count: 2,
+            spent: Spent { wall: 20.0, cpu: 5.0 },
+            alone: alone.into(),
+            verified: true,
+        };
+        let all = batch([(1.0, 2.0), (10.0, 15.0)]).merge(batch([(3.0, 4.0), (9.0, 11.0)]));
+        assert_eq!((all.seconds(), Spent::cores([all.spent].into_iter())), (4.0, 0.5));
+    }
 }

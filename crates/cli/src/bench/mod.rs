@@ -1,195 +1,210 @@
 //! `verbcast bench`.
 
+mod args;
+mod clock;
 mod collective;
 mod data;
+mod job;
 mod method;
 mod multicast;
 mod output;
 mod pair;
+mod pattern;
+mod team;
+mod work;
 
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::env;
+use std::io::{self, Write};
+use std::process::{self, Command};
 
-use anyhow::{Result, ensure};
-use clap::ValueEnum;
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+use verbcast::{Fabric, Group, NodeBuilder, SMALL_BYTES};
+
+use crate::run::{self, Errors, Reported};
+pub use args::Args;
+use args::Role;
 use collective::{Allreduce, Broadcast};
 use method::{Measured, measure};
 use multicast::Multicast;
 #[cfg(feature = "verbs")]
 pub use output::size_text;
-use output::{Format, Printer, Row};
+use output::{Outcome, Row};
 use pair::{Pair, Writes};
-use serde::{Deserialize, Serialize};
-use verbcast::{Fabric, SMALL_BYTES, parse_seconds, parse_size};
-
-use crate::local::{self, Member};
-use crate::settings::Settings;
-
-#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Op {
-    /// One-sided writes from member 0 to member 1, each followed by a message
-    Write,
-    /// Half the round trip of such a write and its answer
-    Latency,
-    /// The collective, from member 0
-    Broadcast,
-    /// A stream of messages from member 0 to all others
-    Multicast,
-    /// The sum of f32 vectors, at every member
-    Allreduce,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Buffers {
-    /// The node's own buffers, which links use in place
-    Registered,
-    /// Ordinary memory
-    Plain,
-}
-
-#[derive(Clone)]
-struct Sizes(Vec<usize>);
-
-fn parse_sizes(list: &str) -> Result<Sizes, verbcast::Error> {
-    list.trim()
-        .trim_end_matches(',')
-        .split(',')
-        .map(parse_size)
-        .collect::<Result<_, _>>()
-        .map(Sizes)
-}
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// What to time
-    #[arg(ignore_case = true)]
-    op: Op,
-    /// How many local processes to start
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..=1024))]
-    members: u16,
-    /// Payload sizes; units are powers of 1,024
-    #[arg(short, long, alias = "size", value_parser = parse_sizes, default_value = "8,1KiB,64KiB,1MiB,16MiB")]
-    sizes: Sizes,
-    /// What memory the payload lies in
-    #[arg(long, default_value = "registered", ignore_case = true)]
-    buffers: Buffers,
-    /// Stores to every cache line of the input and loads every line of the output, in the timed part
-    #[arg(long)]
-    touch: bool,
-    /// Times each operation alone, after a barrier, in place of back to back
-    #[arg(long)]
-    one_at_a_time: bool,
-    /// About how long to spend on each size
-    #[arg(short = 'D', long, value_name = "S", default_value = "1", value_parser = parse_seconds)]
-    seconds: Duration,
-    #[arg(long, default_value = "table", ignore_case = true)]
-    format: Format,
-    #[command(flatten)]
-    settings: Settings,
-}
-
-impl Args {
-    /// Finds the mistakes that no single flag shows.
-    pub fn check(&self) -> Result<(), String> {
-        if matches!(self.op, Op::Write | Op::Latency) && self.members != 2 {
-            return Err("write and latency run between 2 members; drop --members".into());
-        }
-        if matches!(self.op, Op::Write | Op::Latency) && self.touch {
-            return Err(
-                "--touch does not apply to write and latency, whose buffers stay with the link"
-                    .into(),
-            );
-        }
-        if self.op == Op::Multicast && self.members == 1 {
-            return Err("multicast needs a receiver; give --members 2 or more".into());
-        }
-        match self.sizes.0.iter().find(|size| self.op == Op::Allreduce && !size.is_multiple_of(4)) {
-            Some(size) => Err(format!(
-                "allreduce sums f32 values, so a size must be a multiple of 4, and {size} is not"
-            )),
-            None if Member::this().is_some() => Ok(()),
-            None => self.settings.check(),
-        }
-    }
-}
+use team::Team;
+use work::{Buffers, Op, Work};
 
 pub fn run(args: &Args) -> Result<()> {
-    if let Some(member) = Member::this() {
-        return member.run(|| match args.op {
-            Op::Write | Op::Latency => run_pair(args, &member),
-            _ => run_group(args, &member),
-        });
+    let (work, role) = args.resolve().map_err(anyhow::Error::msg)?;
+    match role {
+        Role::Supervisor(members) => supervise(members),
+        Role::Member(node) => {
+            // Even for a bare link, because the other member may have been given another OP.
+            let mut group = node.clone().join_job()?;
+            if let Some(difference) = job::difference(&mut group, &work)? {
+                group.close()?;
+                bail!(difference);
+            }
+            if !work.is_bare() {
+                return run_group(args, &work, group);
+            }
+            group.close()?;
+            run_pair(args, work, node, None)
+        }
+        Role::Server(node) => run_pair(args, work, node, Some(false)),
+        Role::Client(node) => run_pair(args, work, node, Some(true)),
     }
-    let mut printer = Printer::new(args.format);
-    local::launch(args.members.into(), |row: Row| {
-        printer.print(&row)?;
-        ensure!(row.verified, "the data that arrived is not the data that was sent");
-        Ok(())
+}
+
+/// Runs this same command as each member of a job.
+fn supervise(members: u16) -> Result<()> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args(["bench", "--supervised"]).args(env::args_os().skip(2));
+    // Local members listen on the loopback interface only.
+    command.env_remove("VERBCAST_LISTEN").env_remove("VERBCAST_INTERFACES");
+    run::members(members, &command, Errors::First).map_err(|error| match error.downcast_ref() {
+        Some(Reported(_)) => Reported(1).into(),
+        None => error,
     })
 }
 
-fn run_pair(args: &Args, member: &Member) -> Result<()> {
-    let endpoint = args.settings.builder().endpoint()?;
-    let peer = member.exchange(endpoint.address())?.swap_remove(1 - member.rank);
-    let mut pair = Pair::connect(endpoint, &peer, member.rank == 0, args)?;
-    member.pin(2)?;
-    member.run(|| {
-        args.sizes.0.iter().try_for_each(|&bytes| {
-            let mut writes = Writes::new(&mut pair, args, bytes)?;
-            let measured = measure(&mut pair, &mut writes, args)?;
-            writes.finish(&mut pair);
-            report(args, member, bytes, Some(pair.fabric()), "none".into(), measured)
-        })
-    })?;
-    pair.close()
-}
-
-fn run_group(args: &Args, member: &Member) -> Result<()> {
-    let node = args.settings.builder().build()?;
-    let mut group = node.join(0, 0, &member.exchange(node.address())?)?;
-    member.pin(group.size())?;
-    member.run(|| {
-        args.sizes.0.iter().try_for_each(|&bytes| {
-            let measured = match args.op {
-                Op::Broadcast => {
-                    measure(&mut group, &mut Broadcast::new(&node, args, bytes)?, args)
-                }
-                Op::Multicast => measure(&mut group, &mut Multicast::new(&node, args, bytes), args),
-                _ => measure(&mut group, &mut Allreduce::new(&node, args, bytes)?, args),
-            }?;
-            let schedule = match args.op {
-                Op::Allreduce => "direct".into(),
-                // The sender posts a small message to each receiver itself.
-                Op::Multicast if bytes <= SMALL_BYTES => "sequential".into(),
-                _ => group.choice(bytes).schedule.to_string(),
-            };
-            report(args, member, bytes, group.fabric(1), schedule, measured)
-        })
-    })?;
-    Ok(group.close()?)
-}
-
-fn report(
-    args: &Args,
-    member: &Member,
-    bytes: usize,
-    fabric: Option<Fabric>,
-    schedule: String,
-    measured: Measured,
-) -> Result<()> {
-    if member.rank != 0 {
-        return Ok(());
+/// The supervisor shows the first error. So that this is the cause and not an effect, a member
+/// reports its own while its links are still open.
+fn report_first<T>(args: &Args, result: Result<T>) -> Result<T> {
+    if let (true, Err(error)) = (args.supervised, &result) {
+        _ = io::stderr().write_all(format!("error: {error:#}\n").as_bytes());
+        process::exit(1);
     }
-    let seconds = measured.seconds / if args.op == Op::Latency { 2.0 } else { 1.0 };
-    member.report(Row {
-        op: args.op,
-        fabric: fabric.map_or("none".into(), |fabric| fabric.to_string()),
-        members: args.members,
+    result
+}
+
+/// `client` says which end this is, when there are a client and a server.
+fn run_pair(args: &Args, work: Work, node: NodeBuilder, client: Option<bool>) -> Result<()> {
+    let (endpoint, rank, addresses) = node.meet()?;
+    let (peer, first) = (&addresses[1 - rank.index()], rank.index() == 0);
+    let patience = args.settings.heartbeat_timeout;
+    let mut pair = Pair::connect(endpoint, peer, client.unwrap_or(first), patience)?;
+    let measure_all = |pair: &mut Pair| {
+        let work = if client.is_some() { job::follow_client(pair, work)? } else { work };
+        let hosts = pair.gather(job::host_name())?;
+        let [from, to] = [0, 1].map(|end| hosts[end].escape_debug());
+        let subject = format!("the link from {from} to {to}");
+        each_size(args, &work, pair, |pair, bytes| {
+            let mut writes = Writes::new(pair, &work, bytes)?;
+            let measured = measure(pair, &mut writes, &work)?;
+            writes.finish(pair);
+            let row = Row { subject: subject.clone(), ..row(&work, pair, bytes, measured)? };
+            Ok((client.is_some() || first).then_some(row))
+        })
+    };
+    let verdict = report_first(args, measure_all(&mut pair))?;
+    pair.close()?;
+    verdict.into_result()
+}
+
+fn run_group(args: &Args, work: &Work, mut group: Group) -> Result<()> {
+    let verdict = match work.pattern {
+        Some(pattern) => each_size(args, work, &mut group, |group, bytes| {
+            pattern::measure(group, work, pattern, bytes)
+        }),
+        None => each_size(args, work, &mut group, |group, bytes| group_row(work, group, bytes)),
+    };
+    let verdict = report_first(args, verdict)?;
+    group.close()?;
+    verdict.into_result()
+}
+
+fn group_row(work: &Work, group: &mut Group, bytes: usize) -> Result<Option<Row>> {
+    let node = group.node().clone();
+    let measured = match work.op {
+        Op::Broadcast => measure(group, &mut Broadcast::new(&node, work, bytes)?, work),
+        Op::Multicast => measure(group, &mut Multicast::new(&node, work, bytes), work),
+        _ => measure(group, &mut Allreduce::new(&node, work, bytes)?, work),
+    }?;
+    let (schedule, block_bytes) = match work.op {
+        Op::Allreduce => ("direct".into(), None),
+        // The sender posts a small message to each receiver itself.
+        Op::Multicast if bytes <= SMALL_BYTES => ("sequential".into(), None),
+        _ => {
+            let choice = group.choice(bytes);
+            (choice.schedule.to_string(), Some(choice.block_bytes))
+        }
+    };
+    let row = Row { schedule, block_bytes, ..row(work, group, bytes, measured)? };
+    Ok((group.index() == 0).then_some(row))
+}
+
+fn row(work: &Work, team: &mut impl Team, bytes: usize, measured: Measured) -> Result<Row> {
+    let mine = team.links();
+    let mine = (mine.len(), mine.iter().map(Fabric::to_string).collect::<BTreeSet<_>>());
+    let (links, fabrics) = team.combine(mine, |a, b| (a.0.max(b.0), &a.1 | &b.1))?;
+    let seconds = measured.seconds / if work.op == Op::Latency { 2.0 } else { 1.0 };
+    let directions = if work.bidirectional { 2.0 } else { 1.0 };
+    Ok(Row {
+        op: work.op,
+        fabric: output::fabrics_text(fabrics),
+        members: team.members(),
         bytes,
-        schedule,
+        schedule: "none".into(),
         time_us: seconds * 1e6,
-        gbit_s: bytes as f64 * 8e-9 / seconds,
+        gbit_s: directions * bytes as f64 * 8e-9 / seconds,
         operations: measured.operations,
         verified: measured.verified,
+        block_bytes: None,
+        cpu_cores: measured.cpu_cores,
+        links,
+        bidirectional: work.bidirectional,
+        subject: format!("{} among {} members", work::name(work.op), team.members()),
     })
+}
+
+/// What those who print have found, which all members then act on.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Verdict {
+    failure: Option<String>,
+    stop: bool,
+}
+
+impl Verdict {
+    fn merge(self, later: Self) -> Self {
+        Self { failure: self.failure.or(later.failure), stop: self.stop || later.stop }
+    }
+
+    fn into_result(self) -> Result<()> {
+        self.failure.map_or(Ok(()), |failure| bail!(failure))
+    }
+}
+
+/// `measure` gives an outcome at the members that print.
+fn each_size<T: Team, O: Outcome>(
+    args: &Args,
+    work: &Work,
+    team: &mut T,
+    mut measure: impl FnMut(&mut T, usize) -> Result<Option<O>>,
+) -> Result<Verdict> {
+    job::pin(team)?;
+    let mut verdict = Verdict::default();
+    for (index, bytes) in work.sizes().into_iter().enumerate() {
+        if let Some(outcome) = measure(team, bytes)? {
+            let reader_left = match output::print(&outcome, args.format, index == 0) {
+                // Whoever reads the output, such as `head`, has had enough.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => true,
+                printed => printed.map(|()| false).context("cannot print the result")?,
+            };
+            let slow = work.min_gbit_s.and_then(|limit| {
+                Some(format!("below --min-gbit-s {limit}: {}", outcome.slower_than(limit)?))
+            });
+            verdict = verdict.merge(Verdict { failure: slow, stop: reader_left });
+            if !outcome.verified() {
+                let wrong = "the data that arrived is not the data that was sent";
+                verdict = Verdict { failure: Some(wrong.into()), stop: true };
+            }
+        }
+        verdict = team.combine(verdict, Verdict::merge)?;
+        if verdict.stop {
+            break;
+        }
+    }
+    Ok(verdict)
 }

@@ -8,7 +8,7 @@ use verbcast::{Frozen, Group, Handle, Node, Outgoing, Pool, Rank, SMALL_BYTES, U
 
 use super::data;
 use super::method::Workload;
-use super::{Args, Buffers};
+use super::{Buffers, Work};
 
 /// Large messages in flight add up to about this, which hides each one's handshake.
 const IN_FLIGHT_BYTES: usize = 2 << 20;
@@ -26,13 +26,13 @@ pub struct Multicast {
 }
 
 impl Multicast {
-    pub fn new(node: &Node, args: &Args, len: usize) -> Self {
-        let (pool, plain) = (node.pool().clone(), args.buffers == Buffers::Plain);
+    pub fn new(node: &Node, work: &Work, len: usize) -> Self {
+        let (pool, plain) = (node.pool().clone(), work.buffers == Buffers::Plain);
         Self {
             pool,
             len,
             plain,
-            touch: args.touch,
+            touch: work.touch,
             payload: Frozen::default(),
             copy: Vec::new(),
             wrong_len: false,

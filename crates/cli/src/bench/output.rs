@@ -1,12 +1,13 @@
 //! Results as a table, JSON lines or CSV.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
-use anyhow::Result;
 use clap::ValueEnum;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::Op;
+use super::work::name;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Format {
@@ -15,67 +16,97 @@ pub enum Format {
     Csv,
 }
 
-/// The result for one size. No field holds text from the user.
-#[derive(Serialize, Deserialize)]
+/// The result for one size, which is the same at every member. In JSON it is one line.
+pub trait Outcome: Serialize {
+    fn table(&self, out: &mut impl Write, first: bool) -> io::Result<()>;
+    fn records(&self) -> impl Iterator<Item = impl Serialize>;
+    fn verified(&self) -> bool;
+    /// What is slower than `gbit_s`, if anything.
+    fn slower_than(&self, gbit_s: f64) -> Option<String>;
+}
+
+pub fn print(outcome: &impl Outcome, format: Format, first: bool) -> io::Result<()> {
+    let mut text = Vec::new();
+    match format {
+        Format::Table => outcome.table(&mut text, first)?,
+        Format::Json => writeln!(text, "{}", serde_json::to_string(outcome)?)?,
+        Format::Csv => {
+            let mut csv = csv::WriterBuilder::new().has_headers(first).from_writer(&mut text);
+            outcome.records().try_for_each(|record| csv.serialize(record))?;
+        }
+    }
+    io::stdout().write_all(&text)
+}
+
+#[derive(Serialize)]
 pub struct Row {
     pub op: Op,
     pub fabric: String,
-    pub members: u16,
+    pub members: usize,
     pub bytes: usize,
     pub schedule: String,
     pub time_us: f64,
     pub gbit_s: f64,
     pub operations: u64,
     pub verified: bool,
+    pub block_bytes: Option<usize>,
+    pub cpu_cores: f64,
+    pub links: usize,
+    pub bidirectional: bool,
+    /// What was timed, for an error.
+    #[serde(skip)]
+    pub subject: String,
 }
 
-pub struct Printer {
-    format: Format,
-    started: bool,
-}
-
-impl Printer {
-    pub fn new(format: Format) -> Self {
-        Self { format, started: false }
-    }
-
-    pub fn print(&mut self, row: &Row) -> Result<()> {
-        let Row { op, fabric, members, bytes, schedule, time_us, gbit_s, operations, verified } =
-            row;
-        let op =
-            op.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
-        let (mut out, first) = (io::stdout().lock(), !std::mem::replace(&mut self.started, true));
-        match self.format {
-            Format::Json => writeln!(out, "{}", serde_json::to_string(row)?)?,
-            Format::Csv => {
-                if first {
-                    writeln!(
-                        out,
-                        "op,fabric,members,bytes,schedule,time_us,gbit_s,operations,verified"
-                    )?;
-                }
-                writeln!(
-                    out,
-                    "{op},{fabric},{members},{bytes},{schedule},{time_us:.4},{gbit_s:.6},{operations},{verified}"
-                )?;
-            }
-            Format::Table => {
-                if first {
-                    writeln!(
-                        out,
-                        "op         fabric  members        size  schedule         time (us)      Gbit/s  data"
-                    )?;
-                }
-                let (size, data) =
-                    (size_text(*bytes), if *verified { "verified" } else { "WRONG" });
-                writeln!(
-                    out,
-                    "{op:<10} {fabric:<7} {members:>7} {size:>11}  {schedule:<11} {time_us:>14.3} {gbit_s:>11.3}  {data}"
-                )?;
-            }
+impl Outcome for Row {
+    fn table(&self, out: &mut impl Write, first: bool) -> io::Result<()> {
+        let Self { fabric, members, schedule, time_us, gbit_s, cpu_cores, links, .. } = self;
+        if first && self.bidirectional {
+            writeln!(out, "Gbit/s is the sum of both directions.")?;
         }
-        Ok(())
+        if first {
+            writeln!(
+                out,
+                "op         fabric    members links      size  schedule      block     time (us)     Gbit/s  cores  data"
+            )?;
+        }
+        let (op, size, data) = (name(self.op), size_text(self.bytes), data_text(self.verified));
+        let block = self.block_bytes.map_or("-".into(), size_text);
+        writeln!(
+            out,
+            "{op:<10} {fabric:<9} {members:>7} {links:>5} {size:>9}  {schedule:<10} {block:>8} \
+             {time_us:>13.3} {gbit_s:>10.3} {cpu_cores:>6.2}  {data}"
+        )
     }
+
+    fn records(&self) -> impl Iterator<Item = impl Serialize> {
+        [self].into_iter()
+    }
+
+    fn verified(&self) -> bool {
+        self.verified
+    }
+
+    fn slower_than(&self, gbit_s: f64) -> Option<String> {
+        let (subject, size) = (&self.subject, size_text(self.bytes));
+        (self.gbit_s < gbit_s)
+            .then(|| format!("{subject} gave {} at {size}", rate_text(self.gbit_s)))
+    }
+}
+
+pub fn data_text(verified: bool) -> &'static str {
+    if verified { "verified" } else { "WRONG" }
+}
+
+/// With at least three digits that count.
+pub fn rate_text(gbit_s: f64) -> String {
+    let decimals = (2.0 - gbit_s.log10().floor()).clamp(1.0, 9.0) as usize;
+    format!("{gbit_s:.decimals$} Gbit/s")
+}
+
+/// Such as `shm+tcp`.
+pub fn fabrics_text(fabrics: BTreeSet<String>) -> String {
+    fabrics.into_iter().reduce(|all, next| all + "+" + &next).unwrap_or("none".into())
 }
 
 /// A size in the largest unit that gives it exactly.

@@ -4,11 +4,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use verbcast::fabric::{Access, Endpoint, Grant, Link, Loan, Sink};
+use verbcast::fabric::{Access, Endpoint, Grant, Link, Loan, MAX_MESSAGE, Sink};
 use verbcast::{Address, Buffer, Fabric, SMALL_BYTES};
 
-use super::method::{Team, Workload};
-use super::{Args, Buffers, Op, data};
+use super::method::Workload;
+use super::team::{OUT_OF_STEP, Team};
+use super::{Buffers, Op, Work, data};
 
 /// How long the link may move nothing while this end waits for it. A bare link has no heartbeats,
 /// so by default this allows for the other end making its data.
@@ -30,15 +31,18 @@ pub struct Pair {
 }
 
 impl Pair {
-    pub fn connect(endpoint: Endpoint, peer: &Address, leads: bool, args: &Args) -> Result<Self> {
+    pub fn connect(
+        endpoint: Endpoint,
+        peer: &Address,
+        leads: bool,
+        patience: Option<Duration>,
+    ) -> Result<Self> {
         let link = endpoint.connect(peer, Duration::ZERO)?;
-        let stays_awake = args.op == Op::Latency || link.fabric() == Fabric::Shm;
-        let awake = if stays_awake { YIELD_TIME } else { SPIN_TIME };
-        let patience = args.settings.heartbeat_timeout.unwrap_or(PATIENCE);
-        Ok(Self { link, endpoint, leads, awake, patience })
+        let patience = patience.unwrap_or(PATIENCE);
+        Ok(Self { link, endpoint, leads, awake: SPIN_TIME, patience })
     }
 
-    pub fn fabric(&self) -> Fabric {
+    fn fabric(&self) -> Fabric {
         self.link.fabric()
     }
 
@@ -89,7 +93,7 @@ impl Pair {
     fn swap<const N: usize>(&mut self, value: [u8; N]) -> Result<[u8; N]> {
         self.link.send(&value)?;
         self.link.flush();
-        self.receive(|message| message.try_into().ok())?.context("the members are out of step")
+        self.receive(|message| message.try_into().ok())?.context(OUT_OF_STEP)
     }
 
     /// The leader hangs up once it has heard the other's last word, so that neither loses one.
@@ -104,18 +108,45 @@ impl Pair {
 }
 
 impl Team for Pair {
+    fn index(&self) -> usize {
+        (!self.leads).into()
+    }
+
+    fn members(&self) -> usize {
+        2
+    }
+
+    fn links(&self) -> Vec<Fabric> {
+        vec![self.fabric()]
+    }
+
     fn barrier(&mut self) -> Result<()> {
         self.swap([0]).map(drop)
     }
 
-    fn largest(&mut self, value: f64) -> Result<f64> {
-        Ok(value.max(f64::from_ne_bytes(self.swap(value.to_ne_bytes())?)))
+    /// A piece that is not full is the last.
+    fn send_bytes(&mut self, _: usize, bytes: &[u8]) -> Result<()> {
+        let pieces = bytes.chunks_exact(MAX_MESSAGE);
+        let last = pieces.remainder();
+        pieces.chain([last]).try_for_each(|piece| self.link.send(piece))?;
+        self.link.flush();
+        self.until(|link| (!link.has_backlog()).then_some(()))
+    }
+
+    fn receive_bytes(&mut self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        while self.receive(|piece| {
+            bytes.extend_from_slice(piece);
+            piece.len() == MAX_MESSAGE
+        })? {}
+        Ok(bytes)
     }
 }
 
-/// Writes from `source` into the other member's `target`: one way, or there and back.
+/// Writes from `source` into the other member's `target`: one way, both at once, or there and back.
 pub struct Writes {
     answers: bool,
+    both_ways: bool,
     /// The payload, and then what arrived, where no link can touch it.
     copy: Vec<u8>,
     source: Loan,
@@ -124,11 +155,13 @@ pub struct Writes {
 }
 
 impl Writes {
-    pub fn new(pair: &mut Pair, args: &Args, len: usize) -> Result<Self> {
+    pub fn new(pair: &mut Pair, work: &Work, len: usize) -> Result<Self> {
+        let (answers, both_ways) = (work.op == Op::Latency, work.bidirectional);
+        pair.awake = if answers || pair.fabric() == Fabric::Shm { YIELD_TIME } else { SPIN_TIME };
         let pool = pair.endpoint.pool();
         let buffer = || -> Result<Buffer> {
             let registered = pool.zeroed(len)?;
-            Ok(if args.buffers == Buffers::Plain {
+            Ok(if work.buffers == Buffers::Plain {
                 pool.adopt(registered.to_vec())
             } else {
                 registered
@@ -136,8 +169,8 @@ impl Writes {
         };
         let (source, target) = (buffer()?.into(), buffer()?.into());
         let mine = pair.link.grant(&target, Access::Write)?;
-        let theirs = Grant(u32::from_ne_bytes(pair.swap(mine.0.to_ne_bytes())?));
-        Ok(Self { answers: args.op == Op::Latency, copy: vec![0; len], source, target, theirs })
+        let theirs = Grant(u32::from_le_bytes(pair.swap(mine.0.to_le_bytes())?));
+        Ok(Self { answers, both_ways, copy: vec![0; len], source, target, theirs })
     }
 
     pub fn finish(self, pair: &mut Pair) {
@@ -165,6 +198,30 @@ impl Writes {
         })?
         .context("a message is too long")
     }
+
+    /// Neither direction waits for the other.
+    fn run_both_ways(&self, pair: &mut Pair, count: u64) -> Result<()> {
+        let (mut unsent, mut unseen) = (count, count);
+        while unsent + unseen > 0 {
+            let ready = |link: &mut Link| {
+                (unsent > 0 && link.has_room()) || (unseen > 0 && link.peek().is_some())
+            };
+            pair.until(|link| ready(link).then_some(()))?;
+            for _ in 0..CHAIN.min(unsent) {
+                if !pair.link.has_room() {
+                    break;
+                }
+                self.send(&mut pair.link)?;
+                unsent -= 1;
+            }
+            pair.link.flush();
+            while unseen > 0 && pair.link.peek().is_some() {
+                pair.link.consume();
+                unseen -= 1;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Workload<Pair> for Writes {
@@ -178,6 +235,9 @@ impl Workload<Pair> for Writes {
     }
 
     fn run(&mut self, pair: &mut Pair, count: u64) -> Result<()> {
+        if self.both_ways {
+            return self.run_both_ways(pair, count);
+        }
         for index in 1..=count {
             if !pair.leads {
                 self.receive(pair)?;
@@ -202,7 +262,7 @@ impl Workload<Pair> for Writes {
             .source(0..len)
             .into_iter()
             .for_each(|arrived| Sink::from(&mut self.copy[..]).copy_from(arrived));
-        (pair.leads && !self.answers)
+        (pair.leads && !self.answers && !self.both_ways)
             || data::holds(&self.copy, len, 2 * batch + u64::from(!pair.leads))
     }
 }

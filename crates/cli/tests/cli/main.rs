@@ -1,5 +1,8 @@
 //! The command, as a user runs it.
 
+mod job;
+mod tester;
+
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Output, Stdio};
 
@@ -13,10 +16,24 @@ fn command(args: &str) -> Command {
 }
 
 fn run(args: &str, status: i32) -> (String, String) {
-    let Output { status: ended, stdout, stderr } = command(args).output().unwrap();
+    finish(start(&mut command(args)), status)
+}
+
+fn start(command: &mut Command) -> Child {
+    command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+/// Its stdout and stderr.
+#[track_caller]
+fn finish(child: Child, status: i32) -> (String, String) {
+    let Output { status: ended, stdout, stderr } = child.wait_with_output().unwrap();
     let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert_eq!(ended.code(), Some(status), "verbcast {args}\n{stdout}{stderr}");
+    assert_eq!(ended.code(), Some(status), "{stdout}{stderr}");
     (stdout, stderr)
+}
+
+fn rows(json: &str) -> Vec<Value> {
+    json.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 /// Runs a benchmark, and checks that it gives one verified row a size, on the expected fabric.
@@ -24,7 +41,7 @@ fn bench(args: &str, fabric: &str, sizes: &[u64]) -> Vec<Value> {
     let list: Vec<_> = sizes.iter().map(u64::to_string).collect();
     let (stdout, _) =
         run(&format!("bench {args} --sizes {} --seconds 0.02 --format json", list.join(",")), 0);
-    let rows: Vec<Value> = stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let rows = rows(&stdout);
     assert_eq!(rows.iter().map(|row| row["bytes"].as_u64().unwrap()).collect::<Vec<_>>(), sizes);
     for row in &rows {
         assert!(
@@ -35,10 +52,9 @@ fn bench(args: &str, fabric: &str, sizes: &[u64]) -> Vec<Value> {
         );
         let [bytes, time_us, gbit_s] =
             ["bytes", "time_us", "gbit_s"].map(|field| row[field].as_f64().unwrap());
-        assert!(
-            time_us > 0.0 && (gbit_s * time_us * 1e3 - 8.0 * bytes).abs() <= 1e-6 * bytes,
-            "{row}"
-        );
+        let bits = if row["bidirectional"] == true { 16.0 } else { 8.0 } * bytes;
+        assert!(time_us > 0.0 && (gbit_s * time_us * 1e3 - bits).abs() <= 1e-6 * bytes, "{row}");
+        assert!(row["cpu_cores"].as_f64().unwrap() > 0.0, "{row}");
     }
     rows
 }
@@ -82,6 +98,7 @@ fn every_schedule_runs_and_is_named() {
             &[100_003],
         );
         assert!(rows[0]["schedule"] == schedule && rows[0]["members"] == 5);
+        assert_eq!(rows[0]["block_bytes"], 4096);
     }
 }
 
@@ -115,6 +132,24 @@ fn a_wrong_call_exits_with_2_and_names_the_mistake() {
         ("bench multicast --heartbeat-timeout 0.1", "at least 0.5 s"),
         ("bench allreduce --sizes 6", "multiple of 4"),
         ("bench write -d rxe0 --fabric tcp", "imply --fabric verbs"),
+        ("bench broadcast --rank 0 --size 64KiB", "--sizes 64KiB"),
+        ("bench broadcast --size 4 --sizes 8", "without --rank"),
+        ("bench broadcast --size 4 --rendezvous 127.0.0.1:1", "without --rank"),
+        ("bench broadcast --rank 2 --size 2", "out of range"),
+        ("bench broadcast --rank 0 --members 2", "cannot be used with"),
+        ("bench broadcast --listen", "write or latency"),
+        ("bench broadcast 127.0.0.1", "write or latency"),
+        ("bench write --listen 127.0.0.1/8", "IP address"),
+        ("bench write 127.0.0.1 --listen", "drop HOST"),
+        ("bench write 127.0.0.1:x", "host and a port"),
+        ("bench write -p 7400", "HOST or --listen"),
+        ("bench latency -b", "write only"),
+        ("bench broadcast --pattern pairs", "write only"),
+        ("bench write --pattern incast -b", "pairs only"),
+        ("bench write --pattern pairs --members 1", "needs a receiver"),
+        ("bench write --min-gbit-s nan", "number of Gbit/s"),
+        ("bench write -n 5 -D 1", "cannot be used with"),
+        ("bench write -q 2", "unexpected argument"),
     ];
     for (args, expected) in mistakes {
         let (stdout, stderr) = run(args, 2);
@@ -169,21 +204,22 @@ fn long_run() -> (Child, Vec<Pid>) {
         "bench multicast --members 3 -D 0.1 --format json -s 8{}",
         ",8".repeat(3000)
     ));
-    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = start(&mut command);
     BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
-    let is_member = |stat: &str| {
-        stat.rsplit(") ").next().and_then(|rest| rest.split(' ').nth(1))
-            == Some(&child.id().to_string())
-    };
+    let members: Vec<_> = children(Pid::from_child(&child)).flat_map(children).collect();
+    assert_eq!(members.len(), 3);
+    (child, members)
+}
+
+fn children(parent: Pid) -> impl Iterator<Item = Pid> {
     let stats = std::fs::read_dir("/proc")
         .unwrap()
         .filter_map(|entry| std::fs::read_to_string(entry.ok()?.path().join("stat")).ok());
-    let members: Vec<_> = stats
-        .filter(|stat| is_member(stat))
-        .filter_map(|stat| Pid::from_raw(stat.split(' ').next()?.parse().ok()?))
-        .collect();
-    assert_eq!(members.len(), 3);
-    (child, members)
+    let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
+    stats.filter_map(move |stat| {
+        let theirs = pid(stat.rsplit(") ").next()?.split(' ').nth(1)?)?;
+        pid(stat.split(' ').next()?).filter(|_| theirs == parent)
+    })
 }
 
 /// Members share the command's stderr, so its end means that none of them is left.
@@ -198,7 +234,7 @@ fn no_member_is_left_behind_however_a_run_ends() {
     let (child, members) = long_run();
     kill_process(members[1], Signal::KILL).unwrap();
     let (status, stderr) = end_of(child);
-    assert!(status == Some(1) && stderr.lines().count() == 1, "{stderr}");
+    assert!(status == Some(1) && stderr.matches("error:").count() == 1, "{stderr}");
 
     let (mut child, _) = long_run();
     child.kill().unwrap();
@@ -239,6 +275,7 @@ mod verbs {
     #[ignore = "needs an RDMA device: run scripts/test"]
     fn on_rxe_every_op_is_verified() {
         every_op("verbs", "-d rxe0");
+        bench("write -b -d rxe0", "verbs", &[8, 300_004]);
     }
 
     #[test]

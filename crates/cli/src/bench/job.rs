@@ -1,0 +1,88 @@
+//! What members settle before they measure: that they do the same work, and on which cores.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::{Deserialize, Serialize};
+
+use super::Work;
+use super::team::Team;
+
+/// Tells every member if one was given other work than the leader.
+pub fn difference(team: &mut impl Team, work: &Work) -> Result<Option<String>> {
+    let leaders = team.spread(work.clone())?;
+    let mine = work.difference(&leaders)?.map(|difference| (team.index(), difference));
+    let first = team.combine(mine, |a, b| a.into_iter().chain(b).min())?;
+    Ok(first.map(|(rank, [flag, theirs, leaders])| {
+        format!(
+            "the members differ in {flag}: rank 0 has {leaders}, and rank {rank} has {theirs}; \
+             give all of them the same flags"
+        )
+    }))
+}
+
+/// The client's work. A limit is never dropped in silence: the stricter of the two applies.
+pub fn follow_client(team: &mut impl Team, work: Work) -> Result<Work> {
+    let stricter = |a: Option<f64>, b| a.into_iter().chain(b).reduce(f64::max);
+    Ok(Work { min_gbit_s: team.combine(work.min_gbit_s, stricter)?, ..team.spread(work)? })
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Where a member may run.
+#[derive(Clone, Serialize, Deserialize)]
+struct Seat {
+    /// The kernel's boot ID, which all namespaces and containers of a machine share.
+    machine: String,
+    cores: Vec<usize>,
+}
+
+/// Pins the calling thread to a core of its own, where that is sure to help.
+pub fn pin(team: &mut impl Team) -> Result<()> {
+    const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+    let allowed = sched_getaffinity(None)?;
+    let seats = team.gather(Seat {
+        machine: fs::read_to_string(BOOT_ID).with_context(|| format!("cannot read {BOOT_ID}"))?,
+        cores: (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect(),
+    })?;
+    if let Some(core) = core_of(team.index(), &seats) {
+        let mut own = CpuSet::new();
+        own.set(core);
+        sched_setaffinity(None, &own)?;
+    }
+    Ok(())
+}
+
+/// None if the machine has too few, or if its members' cores differ because a launcher chose them.
+fn core_of(index: usize, seats: &[Seat]) -> Option<usize> {
+    let mine = &seats[index];
+    let local = || seats.iter().enumerate().filter(|(_, seat)| seat.machine == mine.machine);
+    let free = local().all(|(_, seat)| seat.cores == mine.cores);
+    let local_rank = local().position(|(other, _)| other == index)?;
+    (free && local().count() <= mine.cores.len()).then(|| mine.cores[local_rank])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cores(seats: &[(&str, &[usize])]) -> Vec<Option<usize>> {
+        let seat = |&(machine, cores): &(&str, &[usize])| Seat {
+            machine: machine.into(),
+            cores: cores.into(),
+        };
+        let seats: Vec<_> = seats.iter().map(seat).collect();
+        (0..seats.len()).map(|index| core_of(index, &seats)).collect()
+    }
+
+    #[test]
+    fn members_get_a_core_each_unless_they_are_crowded_or_pinned() {
+        let (a, b): ((_, &[_]), (_, &[_])) = (("a", &[2, 5]), ("b", &[0, 1]));
+        assert_eq!(cores(&[a, b, a, b]), [Some(2), Some(0), Some(5), Some(1)]);
+        assert_eq!(cores(&[a, a, b, a]), [None, None, Some(0), None]);
+        assert_eq!(cores(&[("a", &[0, 1]), ("a", &[2, 3])]), [None, None]);
+    }
+}

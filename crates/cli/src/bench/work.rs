@@ -1,0 +1,166 @@
+//! The flags that say what is measured. All members of a run must have the same.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use verbcast::{parse_seconds, parse_size};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Op {
+    /// One-sided writes from member 0 to member 1, each followed by a message
+    Write,
+    /// Half the round trip of such a write and its answer
+    Latency,
+    /// The collective, from member 0
+    Broadcast,
+    /// A stream of messages from member 0 to all others
+    Multicast,
+    /// The sum of f32 vectors, at every member
+    Allreduce,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Pattern {
+    /// Every ordered pair, in rounds of disjoint pairs
+    Pairs,
+    /// All others to member 0, at once
+    Incast,
+    /// Every member to every other, at once
+    AllToAll,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Buffers {
+    /// The node's own buffers, which links use in place
+    Registered,
+    /// Ordinary memory
+    Plain,
+}
+
+/// The name by which a value is given on the command line.
+pub fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Sizes(Vec<usize>);
+
+pub fn parse_sizes(list: &str) -> Result<Sizes, verbcast::Error> {
+    list.trim()
+        .trim_end_matches(',')
+        .split(',')
+        .map(parse_size)
+        .collect::<Result<_, _>>()
+        .map(Sizes)
+}
+
+fn parse_rate(text: &str) -> Result<f64, String> {
+    let rate = text.trim().parse().ok().filter(|rate: &f64| rate.is_finite() && *rate >= 0.0);
+    rate.ok_or_else(|| format!("{text:?} is not a number of Gbit/s such as 90 or 0.15"))
+}
+
+#[derive(Clone, clap::Args, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Work {
+    /// What to time
+    #[arg(ignore_case = true)]
+    pub op: Op,
+    /// Payload sizes; units are powers of 1,024 [default: 8,1KiB,64KiB,1MiB,16MiB; for a pattern 1MiB]
+    #[arg(short, long, value_parser = parse_sizes)]
+    pub sizes: Option<Sizes>,
+    /// Every power of two from 2 B to 8 MiB
+    #[arg(short, long, conflicts_with = "sizes")]
+    pub all: bool,
+    /// Writes in both directions at once; the bandwidth is their sum
+    #[arg(short, long)]
+    pub bidirectional: bool,
+    /// Times the links of a whole group, and lists the worst (write only)
+    #[arg(long, ignore_case = true, conflicts_with_all = ["buffers", "touch", "one_at_a_time"])]
+    pub pattern: Option<Pattern>,
+    /// What memory the payload lies in
+    #[arg(long, default_value = "registered", ignore_case = true)]
+    pub buffers: Buffers,
+    /// Stores to every cache line of the input and loads every line of the output, in the timed part
+    #[arg(long)]
+    pub touch: bool,
+    /// Times each operation alone, from its start until the last member has the result
+    #[arg(long)]
+    pub one_at_a_time: bool,
+    /// About how long to spend on each size, or on each round of a pattern
+    #[arg(short = 'D', long, alias = "duration", value_name = "S", default_value = "1", value_parser = parse_seconds)]
+    pub seconds: Duration,
+    /// How many operations to time for each size, in place of --seconds
+    #[arg(short = 'n', long, value_name = "N", conflicts_with = "seconds", value_parser = clap::value_parser!(u64).range(1..))]
+    pub iters: Option<u64>,
+    /// Makes every member exit with 1 if a link or a row is slower than this
+    #[arg(long, value_name = "X", value_parser = parse_rate)]
+    pub min_gbit_s: Option<f64>,
+}
+
+impl Work {
+    pub fn sizes(&self) -> Vec<usize> {
+        match &self.sizes {
+            Some(Sizes(sizes)) => sizes.clone(),
+            None if self.all && self.op == Op::Allreduce => (2..=23).map(|n| 1 << n).collect(),
+            None if self.all => (1..=23).map(|n| 1 << n).collect(),
+            None if self.pattern.is_some() => vec![1 << 20],
+            None => vec![8, 1 << 10, 64 << 10, 1 << 20, 16 << 20],
+        }
+    }
+
+    /// Whether it runs on one link, without a group.
+    pub fn is_bare(&self) -> bool {
+        matches!(self.op, Op::Write | Op::Latency) && self.pattern.is_none()
+    }
+
+    /// Finds the mistakes that no single flag shows.
+    pub fn check(&self, members: usize) -> Result<(), String> {
+        let odd_size = self.sizes().into_iter().find(|size| !size.is_multiple_of(4));
+        Err(if self.op != Op::Write && (self.pattern.is_some() || self.bidirectional) {
+            "--pattern and --bidirectional apply to write only".into()
+        } else if self.bidirectional && self.pattern.is_some_and(|it| it != Pattern::Pairs) {
+            "of the patterns, --bidirectional applies to pairs only".into()
+        } else if self.is_bare() && members != 2 {
+            format!(
+                "write and latency run between 2 members, not {members}; \
+                 for a group, use write --pattern pairs"
+            )
+        } else if self.is_bare() && self.touch {
+            "--touch does not apply to write and latency, whose buffers stay with the link".into()
+        } else if members == 1 && (self.op == Op::Multicast || self.pattern.is_some()) {
+            format!("{} needs a receiver; give --members 2 or more", name(self.op))
+        } else if let (Op::Allreduce, Some(size)) = (self.op, odd_size) {
+            format!(
+                "allreduce sums f32 values, so a size must be a multiple of 4, and {size} is not"
+            )
+        } else {
+            return Ok(());
+        })
+    }
+
+    /// A flag in which the two differ, and its value in each.
+    pub fn difference(&self, other: &Self) -> Result<Option<[String; 3]>> {
+        let (mine, theirs) = (self.flags()?, other.flags()?);
+        let differing = mine.into_iter().zip(theirs).find(|(mine, theirs)| mine != theirs);
+        Ok(differing.map(|((flag, mine), (_, theirs))| [flag, mine, theirs]))
+    }
+
+    fn flags(&self) -> Result<Vec<(String, String)>> {
+        let mut fields = serde_json::to_value(self)?;
+        fields["seconds"] = self.seconds.as_secs_f64().into();
+        let fields = fields.as_object().into_iter().flatten();
+        let flag = |field: &str| if field == "op" { "OP".into() } else { format!("--{field}") };
+        let text = |value: &Value| match value {
+            Value::Null | Value::Bool(false) => "none".into(),
+            Value::Bool(true) => "it".into(),
+            value => value.to_string().replace(['"', '[', ']'], ""),
+        };
+        Ok(fields.map(|(field, value)| (flag(field), text(value))).collect())
+    }
+}
