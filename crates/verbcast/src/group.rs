@@ -117,7 +117,7 @@ impl Group {
     /// The schedule and block size with which `len` bytes are broadcast. A multicast above 8 KiB
     /// goes the same way.
     pub fn choice(&self, len: usize) -> Choice {
-        let members = self.size as u32;
+        let members = self.size() as u32;
         let choice = self.scope.progress.with(|engine| {
             engine.planner(self.id).map(|planner| match len {
                 ..=SMALL_BYTES => planner.choose_whole(members, len),
