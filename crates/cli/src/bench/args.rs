@@ -2,6 +2,7 @@
 
 use std::env;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use verbcast::NodeBuilder;
@@ -9,6 +10,7 @@ use verbcast::NodeBuilder;
 use super::job::host_name;
 use super::output::Format;
 use super::work::{Work, parse_sizes};
+use crate::plot;
 use crate::settings::Settings;
 
 /// How many members a local group has by default.
@@ -39,6 +41,9 @@ pub struct Args {
     size: Option<String>,
     #[arg(long, default_value = "table", ignore_case = true)]
     pub format: Format,
+    /// Also draws bandwidth against size
+    #[arg(long, value_name = "FILE.svg", value_parser = plot::parse_path)]
+    pub plot: Option<PathBuf>,
     /// This process is one of those that --members starts.
     #[arg(long, hide = true)]
     pub supervised: bool,

@@ -10,6 +10,7 @@ mod multicast;
 mod output;
 mod pair;
 mod pattern;
+mod sweep;
 mod team;
 mod work;
 
@@ -18,8 +19,7 @@ use std::env;
 use std::io::{self, Write};
 use std::process::{self, Command};
 
-use anyhow::{Context, Result, bail};
-use serde::{Deserialize, Serialize};
+use anyhow::{Result, bail};
 use verbcast::{Fabric, Group, NodeBuilder, SMALL_BYTES};
 
 use crate::run::{self, Errors, Reported};
@@ -28,10 +28,11 @@ use args::Role;
 use collective::{Allreduce, Broadcast};
 use method::{Measured, measure};
 use multicast::Multicast;
+use output::Row;
 #[cfg(feature = "verbs")]
 pub use output::size_text;
-use output::{Outcome, Row};
 use pair::{Pair, Writes};
+use sweep::sweep;
 use team::Team;
 use work::{Buffers, Op, Work};
 
@@ -90,12 +91,11 @@ fn run_pair(args: &Args, work: Work, node: NodeBuilder, client: Option<bool>) ->
         let hosts = pair.gather(job::host_name())?;
         let [from, to] = [0, 1].map(|end| hosts[end].escape_debug());
         let subject = format!("the link from {from} to {to}");
-        each_size(args, &work, pair, |pair, bytes| {
+        sweep(args, &work, pair, client.is_some() || first, |pair, bytes| {
             let mut writes = Writes::new(pair, &work, bytes)?;
             let measured = measure(pair, &mut writes, &work)?;
             writes.finish(pair);
-            let row = Row { subject: subject.clone(), ..row(&work, pair, bytes, measured)? };
-            Ok((client.is_some() || first).then_some(row))
+            Ok(Some(Row { subject: subject.clone(), ..row(&work, pair, bytes, measured)? }))
         })
     };
     let verdict = report_first(args, measure_all(&mut pair))?;
@@ -104,11 +104,12 @@ fn run_pair(args: &Args, work: Work, node: NodeBuilder, client: Option<bool>) ->
 }
 
 fn run_group(args: &Args, work: &Work, mut group: Group) -> Result<()> {
+    let leads = group.index() == 0;
     let verdict = match work.pattern {
-        Some(pattern) => each_size(args, work, &mut group, |group, bytes| {
+        Some(pattern) => sweep(args, work, &mut group, leads, |group, bytes| {
             pattern::measure(group, work, pattern, bytes)
         }),
-        None => each_size(args, work, &mut group, |group, bytes| group_row(work, group, bytes)),
+        None => sweep(args, work, &mut group, leads, |group, bytes| group_row(work, group, bytes)),
     };
     let verdict = report_first(args, verdict)?;
     group.close()?;
@@ -131,8 +132,7 @@ fn group_row(work: &Work, group: &mut Group, bytes: usize) -> Result<Option<Row>
             (choice.schedule.to_string(), Some(choice.block_bytes))
         }
     };
-    let row = Row { schedule, block_bytes, ..row(work, group, bytes, measured)? };
-    Ok((group.index() == 0).then_some(row))
+    Ok(Some(Row { schedule, block_bytes, ..row(work, group, bytes, measured)? }))
 }
 
 fn row(work: &Work, team: &mut impl Team, bytes: usize, measured: Measured) -> Result<Row> {
@@ -157,54 +157,4 @@ fn row(work: &Work, team: &mut impl Team, bytes: usize, measured: Measured) -> R
         bidirectional: work.bidirectional,
         subject: format!("{} among {} members", work::name(work.op), team.members()),
     })
-}
-
-/// What those who print have found, which all members then act on.
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Verdict {
-    failure: Option<String>,
-    stop: bool,
-}
-
-impl Verdict {
-    fn merge(self, later: Self) -> Self {
-        Self { failure: self.failure.or(later.failure), stop: self.stop || later.stop }
-    }
-
-    fn into_result(self) -> Result<()> {
-        self.failure.map_or(Ok(()), |failure| bail!(failure))
-    }
-}
-
-/// `measure` gives an outcome at the members that print.
-fn each_size<T: Team, O: Outcome>(
-    args: &Args,
-    work: &Work,
-    team: &mut T,
-    mut measure: impl FnMut(&mut T, usize) -> Result<Option<O>>,
-) -> Result<Verdict> {
-    job::pin(team)?;
-    let mut verdict = Verdict::default();
-    for (index, bytes) in work.sizes().into_iter().enumerate() {
-        if let Some(outcome) = measure(team, bytes)? {
-            let reader_left = match output::print(&outcome, args.format, index == 0) {
-                // Whoever reads the output, such as `head`, has had enough.
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => true,
-                printed => printed.map(|()| false).context("cannot print the result")?,
-            };
-            let slow = work.min_gbit_s.and_then(|limit| {
-                Some(format!("below --min-gbit-s {limit}: {}", outcome.slower_than(limit)?))
-            });
-            verdict = verdict.merge(Verdict { failure: slow, stop: reader_left });
-            if !outcome.verified() {
-                let wrong = "the data that arrived is not the data that was sent";
-                verdict = Verdict { failure: Some(wrong.into()), stop: true };
-            }
-        }
-        verdict = team.combine(verdict, Verdict::merge)?;
-        if verdict.stop {
-            break;
-        }
-    }
-    Ok(verdict)
 }

@@ -16,13 +16,15 @@ pub enum Format {
     Csv,
 }
 
-/// The result for one size, which is the same at every member. In JSON it is one line.
+/// The result for one size. In JSON it is one line.
 pub trait Outcome: Serialize {
     fn table(&self, out: &mut impl Write, first: bool) -> io::Result<()>;
     fn records(&self) -> impl Iterator<Item = impl Serialize>;
     fn verified(&self) -> bool;
     /// What is slower than `gbit_s`, if anything.
     fn slower_than(&self, gbit_s: f64) -> Option<String>;
+    /// The bandwidth in each named curve of a plot.
+    fn points(&self) -> Vec<(String, f64)>;
 }
 
 pub fn print(outcome: &impl Outcome, format: Format, first: bool) -> io::Result<()> {
@@ -91,6 +93,10 @@ impl Outcome for Row {
         let (subject, size) = (&self.subject, size_text(self.bytes));
         (self.gbit_s < gbit_s)
             .then(|| format!("{subject} gave {} at {size}", rate_text(self.gbit_s)))
+    }
+
+    fn points(&self) -> Vec<(String, f64)> {
+        vec![(self.fabric.clone(), self.gbit_s)]
     }
 }
 

@@ -121,6 +121,23 @@ fn tables_and_csv_have_a_heading_and_a_row_a_size() {
 }
 
 #[test]
+fn a_plot_is_drawn_and_an_unwritable_one_is_refused_before_measuring() {
+    let path = format!("{}/bench-{}.svg", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    for (op, title, curve) in [
+        ("multicast", "multicast, 3 members", "shm"),
+        ("write --pattern incast", "write incast, 3 members", "slowest link"),
+    ] {
+        let mut bench = command(&format!("bench {op} --members 3 -s 8,64k -n 2 --plot"));
+        finish(start(bench.arg(&path)), 0);
+        let svg = std::fs::read_to_string(&path).unwrap();
+        assert!([title, curve, "<polyline"].iter().all(|part| svg.contains(part)), "{svg}");
+    }
+    std::fs::remove_file(&path).unwrap();
+    let (stdout, stderr) = run("bench write --plot /nonexistent/plot.svg", 1);
+    assert!(stdout.is_empty() && stderr.contains("cannot write /nonexistent"), "{stderr}");
+}
+
+#[test]
 fn a_wrong_call_exits_with_2_and_names_the_mistake() {
     let mistakes = [
         ("bench gather", "possible values"),

@@ -226,6 +226,15 @@ impl Outcome for Report {
             )
         })
     }
+
+    fn points(&self) -> Vec<(String, f64)> {
+        let curves = [
+            ("fastest link", self.fastest_gbit_s),
+            ("median link", self.gbit_s),
+            ("slowest link", self.slowest_gbit_s),
+        ];
+        curves.map(|(name, gbit_s)| (name.into(), gbit_s)).into()
+    }
 }
 
 #[cfg(test)]
