@@ -122,7 +122,7 @@ fn a_predicted_time_is_the_steps_times_latency_and_a_blocks_bytes() {
 fn the_table_of_times_names_every_schedule_and_the_choice() {
     for group in ["1 --size 1M", "2 --size 0", "1000 --size 8", "65536 --size 1TiB"] {
         let table = plan(&format!("--latency 0 --bandwidth 200mbit --members {group}"), 0);
-        for word in ["\nsequential ", "\nchain ", "\ntree ", "\nbinomial ", "\nauto chooses "] {
+        for word in ["\nsequential ", "\nchain ", "\ntree ", "\nbinomial ", " and chooses "] {
             assert!(
                 table.contains(word) && !table.contains("NaN") && !table.contains("inf"),
                 "{table}"

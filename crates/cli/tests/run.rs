@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpid};
 
 const VERBCAST: &str = env!("CARGO_BIN_EXE_verbcast");
 
@@ -83,7 +83,7 @@ fn rank_0_gets_stdin_and_can_listen_at_the_rendezvous() {
 
 #[test]
 fn a_signal_to_the_process_group_reaches_each_member_once() {
-    let script = "for s in INT TERM HUP QUIT USR1; do trap \"echo $s\" $s; done; trap 'exit 0' USR2
+    let script = "for s in INT TERM HUP QUIT USR1; do trap \"echo $s\" $s; done; trap 'kill -9 $!; exit 0' USR2
         (trap '' INT TERM HUP QUIT; echo ready; exec sleep 60) & while ! wait; do :; done";
     let mut run = Run::new("--members 3", script);
     run.lines(3);
@@ -96,6 +96,20 @@ fn a_signal_to_the_process_group_reaches_each_member_once() {
     run.signal_group(Signal::USR2);
     let (status, lines, _) = run.end();
     assert!(status.success() && lines.is_empty(), "{status} {lines:?}");
+}
+
+#[test]
+fn ctrl_z_stops_the_run_and_reaches_the_members() {
+    let script = "trap 'echo stop' TSTP; trap 'kill -9 $!; exit 0' CONT
+        (trap '' TSTP; echo ready; exec sleep 60) & while ! wait; do :; done";
+    let mut run = Run::new("--members 2", script);
+    run.lines(2);
+    run.signal_group(Signal::TSTP);
+    assert_eq!(run.lines(2), ["stop"; 2]);
+    let stopped = waitpid(Some(Pid::from_child(&run.child)), WaitOptions::UNTRACED).unwrap();
+    assert!(stopped.unwrap().1.stopped());
+    run.signal_group(Signal::CONT);
+    assert!(run.end().0.success());
 }
 
 #[test]

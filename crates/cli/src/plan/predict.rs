@@ -110,7 +110,11 @@ impl Question {
         }
         if schedule == Schedule::Auto {
             let block = rounded_size(chosen.block_bytes);
-            writeln!(out, "auto chooses {} with blocks of {block}", chosen.schedule)?;
+            writeln!(
+                out,
+                "auto weighs both times, and chooses {} with blocks of {block}",
+                chosen.schedule
+            )?;
         }
         Ok(())
     }

@@ -15,8 +15,6 @@ const MAX_STEPS: u64 = 512;
 
 const TOP: i32 = 92;
 const ROW: i32 = 28;
-/// A step's column has its arrows on the left, and its boxes on the right.
-const ARROWS: i32 = 44;
 const NOTE: &str = "A box is a block that arrives: its number, then \u{2190} its sender.";
 
 pub fn check_transfers(broadcast: &Broadcast) -> Result<(), String> {
@@ -41,15 +39,17 @@ pub fn transfers(path: &Path, broadcast: &Broadcast) -> Result<()> {
         write(canvas, NOTE, (MARGIN, 50), font(12, &MUTED), HPos::Left)?;
         grid.draw_rows(canvas, broadcast, right)?;
         for step in 0..steps {
-            let at = (grid.x(step) + ARROWS + grid.box_width / 2, TOP - 12);
+            let at = (grid.x(step) + grid.arrows_width + grid.box_width / 2, TOP - 12);
             write(canvas, &format!("step {step}"), at, font(12, &INK), HPos::Center)?;
         }
         transfers.iter().try_for_each(|transfer| grid.draw_transfer(canvas, transfer))
     })
 }
 
+/// A step's column has its arrows on the left, and its boxes on the right.
 struct Grid {
     left: i32,
+    arrows_width: i32,
     box_width: i32,
 }
 
@@ -57,12 +57,13 @@ impl Grid {
     fn new(broadcast: &Broadcast) -> Self {
         let longest = format!("{} \u{2190}{}", broadcast.blocks, broadcast.members - 1);
         let hosts = if broadcast.hosts.is_some() { 60 } else { 0 };
-        Self { left: MARGIN + hosts + 92, box_width: text_width(&longest, 13) + 14 }
+        let arrows_width = 32 + 3 * broadcast.members.min(48) as i32 / 2;
+        Self { left: MARGIN + hosts + 92, arrows_width, box_width: text_width(&longest, 13) + 14 }
     }
 
     /// Where a step's column starts.
     fn x(&self, step: u64) -> i32 {
-        self.left + step as i32 * (ARROWS + self.box_width + 6)
+        self.left + step as i32 * (self.arrows_width + self.box_width + 6)
     }
 
     /// The middle of a member's row.
@@ -98,7 +99,7 @@ impl Grid {
     fn draw_transfer(&self, canvas: &Canvas, transfer: &Transfer) -> Result<()> {
         let &Transfer { step, from, to, block } = transfer;
         let (start, y) = ((self.x(step), self.y(from.0)), self.y(to.0));
-        let (left, line) = (start.0 + ARROWS, colour(block, 0.38));
+        let (left, line) = (start.0 + self.arrows_width, colour(block, 0.38));
         let right = left + self.box_width;
         canvas.draw(&Circle::new(start, 2, line.filled()))?;
         canvas.draw(&PathElement::new([start, (left - 10, y), (left - 5, y)], line))?;

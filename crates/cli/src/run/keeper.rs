@@ -57,7 +57,14 @@ pub fn run(args: &Args) -> Result<()> {
     setsid()?;
     let _orphans = Orphans::adopt()?;
     let (mut signals, (sender, received)) = (watch_signals()?, mpsc::channel());
-    thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
+    thread::spawn(move || {
+        loop {
+            // Signals that come together have no order, and the members must not be left stopped.
+            let mut together: Vec<_> = signals.wait().collect();
+            together.sort_by_key(|&signal| signal == Signal::CONT.as_raw());
+            together.into_iter().for_each(|signal| _ = sender.send(signal));
+        }
+    });
     set_parent_process_death_signal(Some(Signal::CHILD))?;
 
     let ranks = (0..args.members).map(|rank| Ok((start(&args.program, rank)?, rank)));
