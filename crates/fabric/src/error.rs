@@ -4,7 +4,7 @@ use std::io;
 
 use rustix::io::Errno;
 
-use crate::Fabric;
+use crate::{Address, Fabric};
 
 /// A failure of this crate. Each message names the cause and, where there is one, the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,12 +29,23 @@ pub enum Error {
         /// What the system said.
         reason: String,
     },
-    /// The two ends hold different keys, or the peer was not dialled at its own address.
+    /// The two ends hold different keys, or something between them forwards the connection.
     #[error(
-        "the peer does not accept the key; give every member the same one, and list each by \
-         the address that it listens on"
+        "the peer does not accept the key; give every member the same one, and dial it \
+         directly, not through a forwarded port"
     )]
     WrongKey,
+    /// A node with the key answered, and it has another address than the one that was dialled.
+    #[error(
+        "the node at {dialled} goes by {found}; list each member by its own address, or give \
+         it the name that the list uses"
+    )]
+    WrongPeer {
+        /// What was dialled.
+        dialled: Address,
+        /// The address of the node that answered.
+        found: Address,
+    },
     /// The peer is not a node, or speaks no common protocol version.
     #[error("{0}")]
     Incompatible(String),

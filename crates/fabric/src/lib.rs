@@ -38,7 +38,9 @@ mod ring;
 pub mod sim;
 mod wire;
 
-pub use connect::{Address, Config, Endpoint, Key, VerbsConfig};
+pub use connect::{
+    Address, Config, Endpoint, Host, Interfaces, Key, Ports, Refusal, Route, VerbsConfig,
+};
 pub use error::Error;
 pub use link::{Access, Grant, Link};
 pub use memory::{Buffer, Frozen, Loan, Pool, Sink, Source, Stores};

@@ -8,7 +8,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
 
-use crate::Error;
+use super::key::Proof;
+use crate::{Error, Key};
 
 /// How long a whole handshake may take.
 pub(super) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
@@ -47,7 +48,7 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
+    fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
         self.transfer(bytes.len(), |done| {
             net::send(&self.socket, &bytes[done..], SendFlags::NOSIGNAL)
         })
@@ -59,10 +60,19 @@ impl Channel {
         })
     }
 
-    pub(super) fn read<const N: usize>(&mut self) -> Result<[u8; N], Error> {
+    fn read<const N: usize>(&mut self) -> Result<[u8; N], Error> {
         let mut bytes = [0; N];
         self.fill(&mut bytes)?;
         Ok(bytes)
+    }
+
+    /// Proves the key in both directions; see [`Proof::start`].
+    pub(super) fn prove(&mut self, key: &Key, place: &str, dials: bool) -> Result<(), Error> {
+        let mut proof = Proof::start(key, place, dials, &self.socket)?;
+        while !proof.advance(&self.socket)? {
+            self.transfer(1, |_| Ok(net::recv(&self.socket, &mut [0], RecvFlags::PEEK)?.0))?;
+        }
+        Ok(())
     }
 
     /// Sends a value, behind a 16-bit length.

@@ -1,80 +1,32 @@
 //! The endpoint: listens, dials, and is where a node sleeps.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::AsFd;
+use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::time::Duration;
-use std::{fmt, thread};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{fmt, io, thread};
 
 use parking_lot::Mutex;
 
 use super::channel::HANDSHAKE_TIME;
 use super::handshake::{Handshake, Role};
-use super::{Address, Key, Signal};
-use crate::{Error, Fabric, Link, Pool};
+use super::interfaces::Network;
+use super::listen::listen;
+use super::lobby::Lobby;
+use super::race::{Failure, LONGEST_PAUSE, race};
+use super::refusals::Refusals;
+use crate::{Address, Config, Error, Link, Pool, Refusal};
 
-/// The most incoming handshakes at once. A node that is turned away dials again.
-const MAX_HANDSHAKES: usize = 512;
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-
-/// How to make an [`Endpoint`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Config {
-    /// The job's key.
-    pub key: Key,
-    /// Where to listen; by default a free port on the loopback interface.
-    pub listen: SocketAddr,
-    /// The fabric of every link. By default each link picks its own.
-    pub fabric: Option<Fabric>,
-    /// The pool that peers on this host can map; by default a new one.
-    pub pool: Option<Pool>,
-    /// Settings for RDMA.
-    pub verbs: VerbsConfig,
-}
-
-/// Which RDMA port to use, and how. What is not set is chosen from the ports that are up.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct VerbsConfig {
-    /// The device, such as `mlx5_0`.
-    pub device: Option<String>,
-    /// The device's port, from 1.
-    pub port: Option<u8>,
-    /// The index into the port's GID table.
-    pub gid_index: Option<u8>,
-    /// The InfiniBand service level.
-    pub service_level: u8,
-    /// The traffic class, which RoCE v2 sends as DSCP and ECN bits.
-    pub traffic_class: u8,
-    /// The index into the port's partition key table.
-    pub pkey_index: u16,
-    /// The library to use in place of the system's.
-    #[cfg(feature = "verbs")]
-    #[doc(hidden)]
-    pub library: Option<verbcast_verbs::Library>,
-}
-
-impl Config {
-    /// The defaults, with this key.
-    pub fn new(key: Key) -> Self {
-        let listen = (Ipv4Addr::LOCALHOST, 0).into();
-        Self { key, listen, fabric: None, pool: None, verbs: VerbsConfig::default() }
-    }
-}
+/// How long a dial goes by what a name server has said.
+const RESOLVED_TIME: Duration = Duration::from_secs(1);
 
 /// A node's door: it makes at most one [`Link`] to each peer, whichever end dials.
 ///
-/// Handshakes run on short-lived threads, so a slow or silent connection delays no other.
-/// Incoming ones start in [`wait`](Self::wait), which someone must keep calling.
+/// An incoming connection proves the key within [`wait`](Self::wait), which someone must keep
+/// calling. Only then does it get a short-lived thread, so a silent or slow one delays no other.
 pub struct Endpoint {
-    listener: TcpListener,
-    knocked: Signal,
-    /// Whether the last `accept` failed, so that a run of failures is logged once.
-    accept_fails: AtomicBool,
+    lobby: Lobby,
     shared: Arc<Shared>,
 }
 
@@ -82,35 +34,18 @@ struct Shared {
     handshake: Handshake,
     outcomes: Mutex<VecDeque<(Address, Result<Link, Error>)>>,
     has_outcomes: AtomicBool,
-    incoming: AtomicUsize,
+    refusals: Refusals,
 }
 
 impl Endpoint {
     /// Starts listening. A forced fabric that this host cannot use is an error here.
     pub fn bind(config: Config) -> Result<Self, Error> {
-        let listen = config.listen;
-        if listen.ip().is_unspecified() {
-            return Err(Error::Invalid(format!(
-                "peers cannot dial {listen}; listen on an address of this host"
-            )));
-        }
-        let bind = || {
-            let listener = TcpListener::bind(listen)?;
-            listener.set_nonblocking(true)?;
-            socket2::SockRef::from(&listener).listen(MAX_HANDSHAKES as i32)?;
-            io::Result::Ok((listener.local_addr()?, listener))
-        };
-        let (address, listener) =
-            bind().map_err(Error::during(format_args!("listen on {listen}")))?;
-        let handshake = Handshake::new(config, address.into())?;
-        let knocked = handshake.poller.watch(&[listener.as_fd()], false)?;
-        let (outcomes, has_outcomes, incoming) = Default::default();
-        Ok(Self {
-            listener,
-            knocked,
-            accept_fails: AtomicBool::new(false),
-            shared: Arc::new(Shared { handshake, outcomes, has_outcomes, incoming }),
-        })
+        let network = Network::of_host(&config.interfaces)?;
+        let (listeners, address) = listen(&config, &network)?;
+        let handshake = Handshake::new(config, address, network)?;
+        let lobby = Lobby::new(listeners, handshake.key.clone(), &handshake.poller)?;
+        let (outcomes, has_outcomes, refusals) = Default::default();
+        Ok(Self { lobby, shared: Arc::new(Shared { handshake, outcomes, has_outcomes, refusals }) })
     }
 
     /// What peers dial.
@@ -124,13 +59,24 @@ impl Endpoint {
     }
 
     /// Starts making a link, unless there is one. [`outcome`](Self::outcome) gives the result.
-    /// While `patience` lasts, a peer that is not listening yet is dialled again.
+    /// While `patience` lasts, a peer that is not listening yet is dialled again. A node that
+    /// answers under another address gives [`Error::WrongPeer`].
     pub fn dial(&self, address: &Address, patience: Duration) {
+        self.start_dial(address, patience, true);
+    }
+
+    /// Like [`dial`](Self::dial), but for whichever node with the key listens at `address`, even
+    /// if it goes by another. The outcome is reported under `address`.
+    pub fn dial_any(&self, address: &Address, patience: Duration) {
+        self.start_dial(address, patience, false);
+    }
+
+    fn start_dial(&self, address: &Address, patience: Duration, exact: bool) {
         let Some(ticket) = self.shared.handshake.peers.start_dial(address, patience) else {
             return;
         };
         let (shared, peer) = (self.shared.clone(), address.clone());
-        if let Err(error) = spawn(move || shared.dial(peer, ticket))
+        if let Err(error) = spawn(move || shared.dial(peer, ticket, exact))
             && self.shared.handshake.peers.end_dial(address, ticket, |_, _| false)
         {
             self.shared.report(address.clone(), Err(Error::during("start a thread")(error)));
@@ -153,8 +99,8 @@ impl Endpoint {
         outcome
     }
 
-    /// Dials, and waits for the link. It drops other outcomes, so it suits a node with one peer.
-    /// It fails while an earlier link to that peer has not been dropped.
+    /// Calls [`dial_any`](Self::dial_any), and waits for the link. It drops other outcomes, so it
+    /// suits a node with one peer. It fails while an earlier link to that peer has not been dropped.
     pub fn connect(&self, address: &Address, patience: Duration) -> Result<Link, Error> {
         loop {
             // Checked first: the peer may have dialled already.
@@ -166,10 +112,16 @@ impl Endpoint {
                         "there is a link to {address} already; drop it first"
                     )));
                 }
-                None => self.dial(address, patience),
+                None => self.dial_any(address, patience),
             }
             while !self.wait(LONGEST_PAUSE) {}
         }
+    }
+
+    /// The incoming connections that were last refused, oldest first: at most 32, and one for
+    /// each IP address and reason. Those that said nothing are left out.
+    pub fn refusals(&self) -> Vec<Refusal> {
+        self.shared.refusals.list()
     }
 
     /// Sleeps until a link that was [armed](Link::arm) has work, an outcome is ready,
@@ -179,8 +131,12 @@ impl Endpoint {
     /// calls this with a zero timeout.
     pub fn wait(&self, timeout: Duration) -> bool {
         let raised = self.shared.handshake.poller.wait(timeout);
-        if self.knocked.take() {
-            self.accept();
+        if self.lobby.has_work() {
+            for (socket, from) in self.lobby.serve(&self.shared.refusals) {
+                let shared = self.shared.clone();
+                // If no thread can be had, the connection closes and the peer dials again.
+                let _ = spawn(move || shared.answer(socket, from));
+            }
         }
         raised || self.shared.has_outcomes.load(Ordering::Relaxed)
     }
@@ -189,84 +145,51 @@ impl Endpoint {
     pub fn wake(&self) {
         self.shared.handshake.poller.wake();
     }
-
-    fn accept(&self) {
-        loop {
-            let (socket, from) = match self.listener.accept() {
-                Ok(accepted) => accepted,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                Err(error) => {
-                    if !self.accept_fails.swap(true, Ordering::Relaxed) {
-                        tracing::warn!("{}", Error::during("accept a connection")(error));
-                    }
-                    return self.knocked.raise();
-                }
-            };
-            self.accept_fails.store(false, Ordering::Relaxed);
-            let shared = self.shared.clone();
-            let answer = move || {
-                match shared.handshake.run(socket, Role::Listener) {
-                    Ok(Some((peer, link))) => shared.report(peer, Ok(link)),
-                    Ok(None) => {}
-                    Err(error) => tracing::debug!(%from, %error, "refused a connection"),
-                }
-                shared.incoming.fetch_sub(1, Ordering::Relaxed);
-            };
-            if self.shared.incoming.fetch_add(1, Ordering::Relaxed) >= MAX_HANDSHAKES
-                || spawn(answer).is_err()
-            {
-                self.shared.incoming.fetch_sub(1, Ordering::Relaxed);
-            }
-        }
-    }
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().name("verbcast-connect".into()).spawn(work).map(drop)
 }
 
-fn connect(address: &Address) -> io::Result<TcpStream> {
-    refuse_itself(TcpStream::connect_timeout(&address.0, HANDSHAKE_TIME)?)
-}
-
-/// A dial to a local port on which nobody listens yet may be given that very port, and TCP then
-/// connects the socket to itself. It would hear its own proof, and blame the key.
-fn refuse_itself(socket: TcpStream) -> io::Result<TcpStream> {
-    if socket.local_addr()? != socket.peer_addr()? {
-        return Ok(socket);
-    }
-    // A reset, so that the port is free at once for the node that is to listen on it.
-    socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
-    Err(ErrorKind::ConnectionRefused.into())
-}
-
 impl Shared {
+    fn answer(&self, socket: TcpStream, from: SocketAddr) {
+        let greeted = self.handshake.greet(socket, Role::Listener);
+        match greeted.and_then(|greeted| self.handshake.finish(greeted)) {
+            Ok(Some((peer, link))) => self.report(peer, Ok(link)),
+            Ok(None) => {}
+            Err(error) => self.refusals.note(from, error),
+        }
+    }
+
     /// Reports the outcome, unless the peer's own dial makes the link.
-    fn dial(&self, address: Address, ticket: u64) {
-        let (peers, mut pause) = (&self.handshake.peers, Duration::from_micros(500));
-        while peers.is_dialling(&address, ticket) {
+    fn dial(&self, address: Address, ticket: u64, exact: bool) {
+        let (handshake, mut pause) = (&self.handshake, Duration::from_micros(500));
+        let role = Role::Dialler { dialled: &address, exact };
+        let is_wanted = || handshake.peers.is_dialling(&address, ticket);
+        let resolve = || (handshake.network.ways_to(&address), Instant::now());
+        let mut resolved = resolve();
+        while is_wanted() {
+            if resolved.1.elapsed() > RESOLVED_TIME {
+                resolved = resolve();
+            }
+            let greet = |socket| handshake.greet(socket, role);
+            let ways = resolved.0.as_ref().map_err(|error| Failure::Absent(error.clone()));
+            let greeted = ways.and_then(|ways| race(ways, &handshake.key, is_wanted, greet));
+            let failure = match greeted.and_then(|greeted| Ok(handshake.finish(greeted)?)) {
+                Ok(Some((_, link))) => return self.report(address, Ok(link)),
+                Ok(None) => Failure::Busy(Error::Incompatible(
+                    "the peer has another link to this address".into(),
+                )),
+                Err(failure) => failure,
+            };
             // A peer that answers is alive, and worth a few more tries even without patience.
-            let (error, least_patience) = match connect(&address) {
-                Err(error) => (
-                    Error::during(format_args!("connect to {address}"))(error),
-                    Some(Duration::ZERO),
-                ),
-                Ok(socket) => match self.handshake.run(socket, Role::Dialler(&address)) {
-                    Ok(Some((_, link))) => return self.report(address, Ok(link)),
-                    Ok(None) => (
-                        Error::Incompatible("the peer has another link to this address".into()),
-                        Some(HANDSHAKE_TIME),
-                    ),
-                    Err(Error::Closed) => (Error::Closed, Some(HANDSHAKE_TIME)),
-                    Err(Error::TimedOut) => (Error::TimedOut, Some(Duration::ZERO)),
-                    Err(error) => (error, None),
-                },
+            let goes_on = |age, patience: Duration| match failure {
+                Failure::Absent(_) => age < patience,
+                Failure::Busy(_) => age < patience.max(HANDSHAKE_TIME),
+                Failure::Final(_) => false,
             };
-            let goes_on = |age, patience: Duration| {
-                least_patience.is_some_and(|least| age < patience.max(least))
-            };
-            if peers.end_dial(&address, ticket, goes_on) {
-                return self.report(address, Err(error));
+            if handshake.peers.end_dial(&address, ticket, goes_on) {
+                return self.report(address, Err(failure.into_error()));
             }
             thread::sleep(pause);
             pause = LONGEST_PAUSE.min(pause * 2);
@@ -292,23 +215,5 @@ impl Drop for Endpoint {
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Endpoint({})", self.address())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use socket2::{Domain, Socket, Type};
-
-    use super::*;
-
-    #[test]
-    fn a_socket_that_reached_itself_is_refused_and_frees_its_port() {
-        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-        // An address of its own on the loopback network, so that no other test can take the port.
-        socket.bind(&SocketAddr::from(([127, 0, 0, 78], 0)).into()).unwrap();
-        let address = socket.local_addr().unwrap();
-        socket.connect(&address).unwrap();
-        assert_eq!(refuse_itself(socket.into()).unwrap_err().kind(), ErrorKind::ConnectionRefused);
-        TcpListener::bind(address.as_socket().unwrap()).unwrap();
     }
 }

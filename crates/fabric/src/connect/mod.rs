@@ -2,15 +2,27 @@
 
 mod address;
 mod channel;
+mod config;
 mod endpoint;
 mod handshake;
+mod interfaces;
 mod key;
+mod listen;
+mod lobby;
 mod peers;
 mod poller;
+mod race;
+mod refusals;
+mod route;
 
-pub use address::Address;
+pub use address::{Address, Host};
 #[cfg(feature = "verbs")]
 pub(crate) use channel::Channel;
-pub use endpoint::{Config, Endpoint, VerbsConfig};
+pub use config::{Config, VerbsConfig};
+pub use endpoint::Endpoint;
+pub use interfaces::Interfaces;
 pub use key::Key;
+pub use listen::Ports;
 pub(crate) use poller::{Poller, Signal, drain_socket};
+pub use refusals::Refusal;
+pub use route::Route;

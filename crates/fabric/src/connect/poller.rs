@@ -52,12 +52,7 @@ impl Poller {
         let raised = Arc::new(AtomicBool::new(true));
         let token = self.flags.lock().insert(raised.clone());
         let signal = Signal { raised, watch: Some((self.clone(), token)) };
-        let mut events = EventFlags::IN | EventFlags::ET;
-        events.set(EventFlags::OUT, writes);
-        for fd in fds {
-            epoll::add(&self.epoll, fd, EventData::new_u64(token as u64), events)
-                .map_err(Error::during("watch a descriptor"))?;
-        }
+        fds.iter().try_for_each(|fd| signal.add(*fd, writes))?;
         Ok(signal)
     }
 
@@ -94,6 +89,22 @@ impl Signal {
     /// A signal that no poller serves, and that is therefore always raised.
     pub(crate) fn always() -> Self {
         Self { raised: Arc::new(AtomicBool::new(true)), watch: None }
+    }
+
+    /// Watches one more descriptor.
+    pub(super) fn add(&self, fd: BorrowedFd<'_>, writes: bool) -> Result<(), Error> {
+        let Some((poller, token)) = &self.watch else { return Ok(()) };
+        let mut events = EventFlags::IN | EventFlags::ET;
+        events.set(EventFlags::OUT, writes);
+        epoll::add(&poller.epoll, fd, EventData::new_u64(*token as u64), events)
+            .map_err(Error::during("watch a descriptor"))
+    }
+
+    /// Stops watching a descriptor, so that another signal can.
+    pub(super) fn remove(&self, fd: BorrowedFd<'_>) {
+        if let Some((poller, _)) = &self.watch {
+            let _ = epoll::delete(&poller.epoll, fd);
+        }
     }
 
     /// Lowers the signal, and returns whether it was raised.

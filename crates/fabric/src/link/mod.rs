@@ -15,7 +15,7 @@ use outbox::{Outbox, Piece, kind};
 use crate::memory::{Loan, Sink, Source, Stores};
 use crate::ring::{MAX_MESSAGE, Next, Reader, Want, Writer};
 use crate::wire::{Put, Wire};
-use crate::{Error, Fabric, Speed};
+use crate::{Error, Fabric, Route, Speed};
 
 /// One end of a connection between two nodes.
 ///
@@ -33,6 +33,7 @@ pub struct Link {
     unannounced: usize,
     /// The endpoint's record that this link exists.
     claim: Option<Box<dyn Any + Send>>,
+    pub(crate) route: Box<Route>,
 }
 
 /// The parts of a link that its wire works on.
@@ -48,7 +49,8 @@ impl Link {
     pub(crate) fn new(wire: impl Wire + 'static, writer: Writer, reader: Reader) -> Self {
         let ends =
             Ends { outbox: Outbox::new(writer), reader, grants: Grants::default(), bytes_heard: 0 };
-        Self { wire: Box::new(wire), ends, failure: None, unannounced: 0, claim: None }
+        let route = Box::new(Route::new(wire.fabric()));
+        Self { wire: Box::new(wire), route, ends, failure: None, unannounced: 0, claim: None }
     }
 
     pub(crate) fn keep(&mut self, claim: impl Any + Send) {
@@ -58,6 +60,11 @@ impl Link {
     /// The fabric that carries this link.
     pub fn fabric(&self) -> Fabric {
         self.wire.fabric()
+    }
+
+    /// The hosts, and the interface or device, that this link runs through.
+    pub fn route(&self) -> &Route {
+        &self.route
     }
 
     /// How fast the link is.

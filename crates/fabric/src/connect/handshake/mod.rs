@@ -1,4 +1,4 @@
-//! From a fresh TCP connection to a link: key, version, identity, then the choice of fabric.
+//! From a TCP connection on which the key is proved to a link: version, identity, then the choice of fabric.
 
 use std::fs;
 use std::net::TcpStream;
@@ -11,14 +11,15 @@ use serde::{Deserialize, Serialize};
 use socket2::SockRef;
 
 use super::channel::{Channel, HANDSHAKE_TIME};
+use super::interfaces::Network;
 use super::key::random;
 use super::peers::Peers;
 use super::{Address, Config, Key, Poller};
 use crate::wire::{shm, tcp};
-use crate::{Error, Fabric, Link, Pool};
+use crate::{Error, Fabric, Link, Pool, Route};
 
 /// The protocol versions that this build speaks.
-const VERSIONS: RangeInclusive<u16> = 1..=1;
+const VERSIONS: RangeInclusive<u16> = 2..=2;
 
 /// What a node says about itself once the key is proved.
 #[derive(Clone, Serialize, Deserialize)]
@@ -28,6 +29,9 @@ struct Hello {
     incarnation: u64,
     /// Boot and network namespace: nodes with the same can share memory.
     host: Option<String>,
+    host_name: String,
+    /// The address that a dialler expects the listener to have, unless any will do.
+    seeks: Option<Address>,
     forced: Option<Fabric>,
     /// Records are in the host's byte order.
     big_endian: bool,
@@ -35,14 +39,27 @@ struct Hello {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role<'a> {
-    Dialler(&'a Address),
+    /// Unless it is `exact`, a dial is for whichever node listens there.
+    Dialler {
+        dialled: &'a Address,
+        exact: bool,
+    },
     Listener,
+}
+
+/// A connection to the right peer, which speaks a common version.
+pub(super) struct Greeted {
+    channel: Channel,
+    dials: bool,
+    /// Its address is the one under which the link is known here.
+    peer: Hello,
 }
 
 /// This node's side of every handshake.
 pub(super) struct Handshake {
     hello: Hello,
-    key: Key,
+    pub(super) key: Key,
+    pub(super) network: Network,
     pub(super) pool: Pool,
     pub(super) poller: Arc<Poller>,
     pub(super) peers: Peers,
@@ -51,15 +68,13 @@ pub(super) struct Handshake {
 }
 
 impl Handshake {
-    pub(super) fn new(config: Config, address: Address) -> Result<Self, Error> {
+    pub(super) fn new(config: Config, address: Address, network: Network) -> Result<Self, Error> {
         let unavailable =
             |fabric, reason: &str| Err(Error::Unavailable { fabric, reason: reason.into() });
         #[cfg(feature = "verbs")]
         let nic = match config.fabric {
             Some(Fabric::Verbs) => crate::wire::verbs::Nic::open(&config.verbs, true),
-            None if !address.0.ip().is_loopback() => {
-                crate::wire::verbs::Nic::open(&config.verbs, false)
-            }
+            None if !address.is_loopback() => crate::wire::verbs::Nic::open(&config.verbs, false),
             _ => Err("the node does not use RDMA".into()),
         };
         #[cfg(not(feature = "verbs"))]
@@ -75,12 +90,15 @@ impl Handshake {
             address,
             incarnation: u64::from_le_bytes(random()?),
             host: host(),
+            host_name: rustix::system::uname().nodename().to_string_lossy().into(),
+            seeks: None,
             forced: config.fabric,
             big_endian: cfg!(target_endian = "big"),
         };
         Ok(Self {
             hello,
             key: config.key,
+            network,
             pool: config.pool.map_or_else(Pool::new, Ok)?,
             poller: Poller::new()?,
             peers: Peers::default(),
@@ -93,54 +111,68 @@ impl Handshake {
         &self.hello.address
     }
 
-    /// Returns `None` if the two nodes have, or are making, another link.
-    pub(super) fn run(
-        &self,
-        socket: TcpStream,
-        role: Role<'_>,
-    ) -> Result<Option<(Address, Link)>, Error> {
-        socket.set_nodelay(true).map_err(Error::on_socket)?;
+    pub(super) fn greet(&self, socket: TcpStream, role: Role<'_>) -> Result<Greeted, Error> {
+        socket
+            .set_nodelay(true)
+            .and_then(|()| socket.set_nonblocking(false))
+            .map_err(Error::on_socket)?;
+        let from = Address::from(socket.peer_addr().or(Err(Error::Closed))?);
         let mut channel = Channel::new(socket);
-        let listener = if let Role::Dialler(dialled) = role { dialled } else { self.address() };
-        self.prove(&mut channel, role, &listener.to_string())?;
         agree_on_version(&channel.swap(&VERSIONS)?)?;
-        let peer = channel.swap(&self.hello)?;
-        if peer.big_endian != self.hello.big_endian {
+        let mut hello = self.hello.clone();
+        if let Role::Dialler { dialled, exact: true } = role {
+            hello.seeks = Some(dialled.clone());
+        }
+        let mut peer = channel.swap(&hello)?;
+        if peer.big_endian != hello.big_endian {
             return Err(Error::Incompatible("the peer has another byte order".into()));
         }
-        let claim = match role {
-            Role::Dialler(_) if channel.receive()? => {
-                let claim = self.peers.claim(&peer.address, false);
-                channel.send(&claim.is_some())?;
-                claim
+        for (dialler, listener) in [(&hello, &peer), (&peer, &hello)] {
+            if let Some(dialled) = dialler.seeks.clone().filter(|it| *it != listener.address) {
+                return Err(Error::WrongPeer { dialled, found: listener.address.clone() });
             }
-            Role::Dialler(_) => None,
-            Role::Listener => {
-                // When dials cross, that of the lower address wins.
-                let claim = self.peers.claim(&peer.address, self.hello.address < peer.address);
-                channel.send(&claim.is_some())?;
-                // The dialler may have accepted another connection since it dialled. A link that
-                // only this end made would look like the peer's death.
-                if claim.is_some() && channel.receive()? { claim } else { None }
+        }
+        match role {
+            Role::Dialler { dialled, .. } => peer.address = dialled.clone(),
+            // Callers on different hosts may well have the same loopback address.
+            Role::Listener
+                if peer.seeks.is_none() && peer.address.is_loopback() && !from.is_loopback() =>
+            {
+                peer.address = from
             }
+            Role::Listener => {}
+        }
+        Ok(Greeted { channel, dials: role != Role::Listener, peer })
+    }
+
+    /// Returns `None` if the two nodes have, or are making, another link.
+    pub(super) fn finish(&self, greeted: Greeted) -> Result<Option<(Address, Link)>, Error> {
+        let Greeted { mut channel, dials, peer } = greeted;
+        let claim = if !dials {
+            // When dials cross, that of the lower address wins.
+            let claim = self.peers.claim(&peer.address, self.hello.address < peer.address);
+            channel.send(&claim.is_some())?;
+            // The dialler may have accepted another connection since it dialled. A link that
+            // only this end made would look like the peer's death.
+            if claim.is_some() && channel.receive()? { claim } else { None }
+        } else if channel.receive()? {
+            let claim = self.peers.claim(&peer.address, false);
+            channel.send(&claim.is_some())?;
+            claim
+        } else {
+            None
         };
         let Some(claim) = claim else { return Ok(None) };
-        let mut link = self.link(channel, &peer, role)?;
-        tracing::debug!(peer = %peer.address, peer.incarnation, fabric = %link.fabric(), "linked");
+        let mut link = self.link(channel, &peer, dials)?;
+        link.route.host.clone_from(&self.hello.host_name);
+        link.route.peer_host = peer.host_name;
+        tracing::debug!(peer = %peer.address, peer.incarnation, route = %link.route, "linked");
         claim.made();
         link.keep(claim);
         Ok(Some((peer.address, link)))
     }
 
-    fn prove(&self, channel: &mut Channel, role: Role<'_>, place: &str) -> Result<(), Error> {
-        let key = self.key.for_listener(place);
-        match role {
-            Role::Dialler(_) => key.prove_as_dialler(channel),
-            Role::Listener => key.prove_as_listener(channel),
-        }
-    }
-
-    fn link(&self, mut channel: Channel, peer: &Hello, role: Role<'_>) -> Result<Link, Error> {
+    fn link(&self, mut channel: Channel, peer: &Hello, dials: bool) -> Result<Link, Error> {
         let same_host = peer.host.is_some() && peer.host == self.hello.host;
         let forced = match (self.hello.forced, peer.forced) {
             (Some(fabric), Some(other)) if fabric != other => {
@@ -152,7 +184,7 @@ impl Handshake {
             (mine, theirs) => mine.or(theirs),
         };
         match forced.unwrap_or(if same_host { Fabric::Shm } else { Fabric::Verbs }) {
-            Fabric::Shm if same_host => return self.shm(channel, role),
+            Fabric::Shm if same_host => return self.shm(channel, dials),
             Fabric::Verbs => match self.verbs(&mut channel)? {
                 Ok(link) => return Ok(link),
                 Err(reason) if forced.is_some() => {
@@ -171,14 +203,18 @@ impl Handshake {
                 });
             }
         }
-        tcp::link(channel.socket.into(), &self.poller)
+        let socket = channel.socket.into();
+        let route = Route::of_socket(&socket, &self.network);
+        let mut link = tcp::link(socket, &self.poller)?;
+        *link.route = route;
+        Ok(link)
     }
 
     /// Moves to a Unix socket, which can pass files. Any local process can see its name, so the
     /// key is proved there too.
-    fn shm(&self, mut channel: Channel, role: Role<'_>) -> Result<Link, Error> {
+    fn shm(&self, mut channel: Channel, dials: bool) -> Result<Link, Error> {
         let address = |name: u128| SocketAddr::from_abstract_name(format!("verbcast-{name:032x}"));
-        let (socket, name) = if role == Role::Listener {
+        let (socket, name) = if !dials {
             let name = u128::from_le_bytes(random()?);
             let listener = address(name)
                 .and_then(|it| UnixListener::bind_addr(&it))
@@ -198,7 +234,7 @@ impl Handshake {
             (socket, name)
         };
         let mut local = Channel::new(socket);
-        self.prove(&mut local, role, &name.to_string())?;
+        local.prove(&self.key, &name.to_string(), dials)?;
         shm::Offered::new(local.socket.into(), &self.pool)?.finish(Some(&self.poller))
     }
 }

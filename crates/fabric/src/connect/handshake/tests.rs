@@ -2,28 +2,43 @@ use std::net::TcpListener;
 
 use super::*;
 
+impl Handshake {
+    fn of(config: Config, address: Address) -> Self {
+        Self::new(config, address, Network::default()).unwrap()
+    }
+
+    fn run(&self, socket: TcpStream, role: Role<'_>) -> Result<Option<(Address, Link)>, Error> {
+        self.finish(self.greet(socket, role)?)
+    }
+}
+
 #[test]
 fn a_listener_makes_no_link_that_the_dialler_declines() {
     let socket = TcpListener::bind("127.0.0.1:0").unwrap();
     let listening = socket.local_addr().unwrap();
     let [dialler, listener] = ["127.0.0.1:1".parse().unwrap(), listening.into()].map(|name| {
         let config = Config { fabric: Some(Fabric::Tcp), ..Config::new(Key::from([1; 32])) };
-        Handshake::new(config, name).unwrap()
+        Handshake::of(config, name)
     });
     let _crossed = dialler.peers.claim(listener.address(), false).unwrap();
     std::thread::scope(|scope| {
         let answer = scope.spawn(|| listener.run(socket.accept().unwrap().0, Role::Listener));
         let connection = TcpStream::connect(listening).unwrap();
-        assert!(dialler.run(connection, Role::Dialler(listener.address())).unwrap().is_none());
+        assert!(
+            dialler
+                .run(connection, Role::Dialler { dialled: listener.address(), exact: true })
+                .unwrap()
+                .is_none()
+        );
         assert!(answer.join().unwrap().unwrap().is_none());
     });
 }
 
 #[test]
 fn the_newest_common_version_is_chosen() {
-    assert_eq!(agree_on_version(&(1..=9)), Ok(1));
-    assert!(matches!(agree_on_version(&(2..=9)), Err(Error::Incompatible(_))));
-    assert!(matches!(agree_on_version(&(0..=0)), Err(Error::Incompatible(_))));
+    assert_eq!(agree_on_version(&(1..=9)), Ok(2));
+    assert!(matches!(agree_on_version(&(3..=9)), Err(Error::Incompatible(_))));
+    assert!(matches!(agree_on_version(&(1..=1)), Err(Error::Incompatible(_))));
 }
 
 /// The fabric that each end gets between two hosts, of which each may have a fake NIC. The
@@ -38,7 +53,7 @@ fn between_hosts(forced: Option<Fabric>, has_nic: [bool; 2]) -> [Result<Fabric, 
         config.fabric = forced.filter(|_| end == 0);
         config.verbs.library = Some(if has_nic[end] { &with } else { &without }.library());
         let name = format!("192.0.2.{}:7400", end + 1).parse().unwrap();
-        let mut handshake = Handshake::new(config, name).unwrap();
+        let mut handshake = Handshake::of(config, name);
         handshake.hello.host = Some(end.to_string());
         handshake
     });
@@ -46,7 +61,8 @@ fn between_hosts(forced: Option<Fabric>, has_nic: [bool; 2]) -> [Result<Fabric, 
     let connection = TcpStream::connect(socket.local_addr().unwrap()).unwrap();
     std::thread::scope(|scope| {
         let answer = scope.spawn(|| listener.run(socket.accept().unwrap().0, Role::Listener));
-        let dialled = dialler.run(connection, Role::Dialler(listener.address()));
+        let dialled =
+            dialler.run(connection, Role::Dialler { dialled: listener.address(), exact: true });
         [dialled, answer.join().unwrap()].map(|outcome| Ok(outcome?.unwrap().1.fabric()))
     })
 }
