@@ -1,7 +1,7 @@
 //! A node's settings, from the caller or from `VERBCAST_*` variables.
 
 use std::fmt::Display;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use verbcast_fabric::{Config, Endpoint};
 use verbcast_schedule::engine::{Settings, TICK, Tuning};
 
 use crate::launch::{key_file, variable};
-use crate::{Error, Fabric, Key, Node, Pool, Rank, Schedule};
+use crate::{Error, Fabric, Interfaces, Key, Node, Pool, Ports, Rank, Schedule};
 
 /// Parses a number of bytes such as `4096`, `64KiB`, `4k` or `1.5 MB`. All units are powers of 1,024.
 pub fn parse_size(text: &str) -> Result<usize, Error> {
@@ -57,6 +57,7 @@ macro_rules! settings {
     (@argument key_file $type:ty) => { impl Into<$type> };
     (@argument rank $type:ty) => { impl Into<$type> };
     (@argument rendezvous $type:ty) => { impl Into<$type> };
+    (@argument host_name $type:ty) => { impl Into<$type> };
     (@argument job $type:ty) => { impl Into<$type> };
     (@argument $name:ident $type:ty) => { $type };
     ($($(#[$doc:meta])* $name:ident: $type:ty = $parse:expr,)*) => {
@@ -102,9 +103,22 @@ settings! {
     /// The job's name, which keeps out the members of other jobs that hold the same key. The
     /// default is the launcher's job ID, or else empty.
     job: String = FromStr::from_str,
-    /// Where to listen, which becomes the node's address. The default is a free port on the
-    /// loopback interface, which only this host can reach.
+    /// Where to listen, which becomes the node's address; `0.0.0.0` stands for all
+    /// [`interfaces`](Self::interfaces), and port 0 for one of the [`ports`](Self::ports). The
+    /// default is the loopback interface, which only this host can reach, unless the node has
+    /// `interfaces` or a `host_name`, or its job spans hosts.
     listen: SocketAddr = FromStr::from_str,
+    /// The network interfaces to use, best first, such as `ib0` or `eth1,10.1.0.0/16`. The default
+    /// is all that are up, fastest first.
+    interfaces: Interfaces = FromStr::from_str,
+    /// The TCP ports to choose from, such as `7400-7499`. By default the system chooses.
+    ports: Ports = FromStr::from_str,
+    /// The name or IP address that the node goes by in member lists, in place of the addresses of
+    /// its interfaces.
+    host_name: String = FromStr::from_str,
+    /// The node's number on its host, by which nodes spread over equally good interfaces and RDMA
+    /// ports. In a job the default is the launcher's number, or else the rank; otherwise it is 0.
+    local_rank: usize = FromStr::from_str,
     /// Forces every link onto one fabric, without falling back. With `None`, the default, each
     /// link picks its own.
     fabric: Option<Fabric> = parse_fabric,
@@ -172,7 +186,12 @@ impl NodeBuilder {
 
     pub(crate) fn bind(self, settings: &Settings) -> Result<Endpoint, Error> {
         let mut config = Config::new(self.find_key()?.ok_or_else(key_file::no_key)?);
-        config.listen = self.listen.unwrap_or(config.listen);
+        let is_public = self.interfaces.is_some() || self.host_name.is_some();
+        config.listen = self.listen.unwrap_or(default_listen(is_public));
+        config.interfaces = self.interfaces.unwrap_or_default();
+        config.ports = self.ports.unwrap_or_default();
+        config.name = self.host_name;
+        config.local_rank = self.local_rank.unwrap_or_default();
         config.fabric = self.fabric.flatten();
         config.pool = Some(Pool::with_cache(settings.memory_budget)?);
         config.verbs.device = self.device;
@@ -183,6 +202,11 @@ impl NodeBuilder {
         config.verbs.pkey_index = self.pkey_index.unwrap_or_default();
         Ok(Endpoint::bind(config)?)
     }
+}
+
+/// Any port, on all interfaces or on loopback.
+pub(crate) fn default_listen(is_public: bool) -> SocketAddr {
+    (if is_public { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST }, 0).into()
 }
 
 #[cfg(test)]

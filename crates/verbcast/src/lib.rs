@@ -1,7 +1,9 @@
 //! Moves one member's data to many, and combines many members' data, at the speed of the link.
 //!
 //! Each process makes a [`Node`], passes its [`Address`] to the others by any means, and joins a
-//! [`Group`]. Links use shared memory within a host, RDMA between hosts that have it, and TCP
+//! [`Group`]. Under a [`Launcher`], [`Group::from_env`] does all that.
+//!
+//! Links use shared memory within a host, RDMA between hosts that have it, and TCP
 //! otherwise. Every operation has a blocking form, and a `start_` form whose [`Handle`] can be
 //! polled, waited on with a deadline, or awaited under any runtime.
 //!
@@ -42,7 +44,7 @@ pub use node::Node;
 pub use queue::Queue;
 /// Links and one-sided writes, without groups.
 pub use verbcast_fabric as fabric;
-pub use verbcast_fabric::{Address, Buffer, Fabric, Frozen, Key, Pool};
+pub use verbcast_fabric::{Address, Buffer, Fabric, Frozen, Interfaces, Key, Pool, Ports};
 pub use verbcast_reduce::{Element, Operator, Sum};
 pub use verbcast_schedule::engine::{
     Cause, Error, Generation, GroupName, MAX_HEADER_BYTES, Outgoing, SMALL_BYTES, Until,

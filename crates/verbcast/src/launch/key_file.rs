@@ -1,17 +1,14 @@
 //! Keys in files: the one that `verbcast key` writes, and the one that jobs on one host share.
 
 use std::env;
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
-
+use super::private::{self, OTHERS, cannot};
 use crate::{Error, Key, NodeBuilder};
 
-/// The permission bits of the group and of everyone else.
-const OTHERS: u32 = 0o077;
 const MAX_FILE_BYTES: u64 = 4096;
 
 impl NodeBuilder {
@@ -49,18 +46,7 @@ pub(crate) fn no_key() -> Error {
 
 /// A random key that only this user's processes on this host can read.
 pub(super) fn local_key() -> Result<Key, Error> {
-    let user = rustix::process::geteuid().as_raw();
-    let folder = env::temp_dir().join(format!("verbcast-{user}"));
-    let made = create_folder(&folder).and_then(|()| fs::symlink_metadata(&folder));
-    let found = made.map_err(cannot("make a folder for the key at", &folder))?;
-    if !found.is_dir() || found.uid() != user || found.mode() & OTHERS != 0 {
-        return Err(Error::Invalid(format!(
-            "{} is not a folder of this user alone, so it cannot hold a key; remove it, or run \
-             `verbcast key`",
-            folder.display()
-        )));
-    }
-    Ok(read_or_create(&folder.join("key"))?.0)
+    Ok(read_or_create(&private::folder()?.join("key"))?.0)
 }
 
 fn default_path() -> Option<PathBuf> {
@@ -94,25 +80,9 @@ fn read_or_create(path: &Path) -> Result<(Key, bool), Error> {
         return Ok((read(path)?, false));
     }
     let key = Key::generate()?;
-    let create = || {
-        let folder = path.parent().unwrap_or(path);
-        create_folder(folder)?;
-        let mut file = NamedTempFile::new_in(folder)?;
-        writeln!(file, "{}", key.to_hex())?;
-        file.as_file().sync_all()?;
-        io::Result::Ok(file.persist_noclobber(path)?)
-    };
-    match create() {
-        Ok(_) => Ok((key, true)),
+    match private::create(path, &key.to_hex()) {
+        Ok(()) => Ok((key, true)),
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok((read(path)?, false)),
         Err(error) => Err(cannot("write the key file", path)(error)),
     }
-}
-
-fn create_folder(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-fn cannot(action: &str, path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |error| Error::System(format!("cannot {action} {}: {error}", path.display()))
 }

@@ -4,16 +4,18 @@ pub(crate) mod key_file;
 mod launchers;
 mod place;
 mod placement;
+mod private;
 mod rendezvous;
 
 use std::env;
 
 use verbcast_fabric::Endpoint;
 
-use placement::Job;
+use placement::{Job, Site};
 pub use placement::{Launcher, Placement};
 use rendezvous::Meeting;
 
+use crate::builder::default_listen;
 use crate::{Address, Error, Group, Key, Node, NodeBuilder, Rank};
 
 /// The ID of the group of all members, which leaves the small numbers to the application.
@@ -49,32 +51,37 @@ impl NodeBuilder {
     /// Like [`join_job`](Self::join_job), without a node: gives an [endpoint](Self::endpoint), this
     /// member's rank, and the addresses of all members' endpoints by rank.
     pub fn meet(self) -> Result<(Endpoint, Rank, Vec<Address>), Error> {
-        let this = self.with_variables()?;
+        let mut this = self.with_variables()?;
         let (settings, _) = this.settings()?;
+        let key = this.find_key()?;
         let job = Job::find(&this, &variable)?.filter(|job| job.placement.size > 1);
-        let Some(Job { placement, name, place }) = job else {
-            let key = this.find_key()?.map_or_else(Key::generate, Ok)?;
-            let endpoint = this.key(key).bind(&settings)?;
+        let Some(Job { placement: Placement { rank, size, local_rank, .. }, name, site }) = job
+        else {
+            let endpoint = this.key(key.map_or_else(Key::generate, Ok)?).bind(&settings)?;
             let members = vec![endpoint.address().clone()];
             return Ok((endpoint, Rank(0), members));
         };
-        let place = place?;
-        let key = match this.find_key()? {
+        let ports = this.ports.take().unwrap_or_default();
+        let place = match site {
+            Site::Set(place) => place,
+            Site::Known(place) => place::within(place?, &ports)?,
+            Site::Pmi(server) => place::within(server.ask(rank, settings.join_timeout)?, &ports)?,
+        };
+        let key = match key {
             Some(key) => key,
             None if place.is_loopback() => key_file::local_key()?,
             None => return Err(key_file::no_key()),
         };
-        let endpoint = this.key(key.clone()).bind(&settings)?;
-        let meeting = Meeting {
-            place,
-            key,
-            job: name,
-            rank: placement.rank,
-            size: placement.size,
-            address: endpoint.address().clone(),
-            timeout: settings.join_timeout,
-        };
-        Ok((endpoint, placement.rank, meeting.hold()?))
+        if place.is_loopback() {
+            this.host_name = None;
+        }
+        this.listen.get_or_insert(default_listen(!place.is_loopback()));
+        this.local_rank.get_or_insert(local_rank.unwrap_or(rank.index()));
+        let endpoint =
+            this.key(key.clone()).ports(place::beside(&place, ports)?).bind(&settings)?;
+        let (address, timeout) = (endpoint.address().clone(), settings.join_timeout);
+        let members = Meeting { place, key, job: name, rank, size, address, timeout }.hold()?;
+        Ok((endpoint, rank, members))
     }
 }
 

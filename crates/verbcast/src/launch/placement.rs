@@ -4,9 +4,9 @@ use std::fmt;
 
 use verbcast_schedule::engine::MAX_MEMBERS;
 
-use super::launchers::{self, Lookup};
-use super::place::Place;
-use crate::{Error, NodeBuilder, Rank};
+use super::launchers::{self, Lookup, pmi};
+use super::place;
+use crate::{Address, Error, NodeBuilder, Rank};
 
 /// Where a process stands in its job.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,15 +56,25 @@ impl fmt::Display for Launcher {
 pub(super) struct Job {
     pub(super) placement: Placement,
     pub(super) name: String,
-    /// The rendezvous, or what to set so that there is one.
-    pub(super) place: Result<Place, Error>,
+    pub(super) site: Site,
+}
+
+/// How a member finds the rendezvous.
+#[derive(Debug)]
+pub(super) enum Site {
+    /// The settings give it.
+    Set(Address),
+    /// It follows from the launcher's variables, or else the error says what to set.
+    Known(Result<Address, Error>),
+    /// The launcher has to be asked.
+    Pmi(pmi::Server),
 }
 
 impl Job {
     pub(super) fn find(settings: &NodeBuilder, lookup: Lookup<'_>) -> Result<Option<Self>, Error> {
-        let place = settings.rendezvous.as_deref().map(Place::parse).transpose()?;
+        let place = settings.rendezvous.as_deref().map(place::parse).transpose()?;
         let mut job = match (settings.rank, settings.size) {
-            (Some(rank), Some(size)) => Self::from_settings(rank, size, place.as_ref())?,
+            (Some(rank), Some(size)) => Self::from_settings(rank, size, place.as_ref()),
             (Some(_), None) => return Err(half("a rank and no size", "VERBCAST_SIZE")),
             (None, Some(_)) => return Err(half("a size and no rank", "VERBCAST_RANK")),
             (None, None) => match launchers::find(lookup)? {
@@ -89,12 +99,12 @@ impl Job {
             )));
         }
         job.name = settings.job.clone().unwrap_or(job.name);
-        job.place = place.map_or(job.place, Ok);
+        job.site = place.map_or(job.site, Site::Set);
         Ok(Some(job))
     }
 
-    fn from_settings(rank: Rank, size: usize, place: Option<&Place>) -> Result<Self, Error> {
-        let is_local = size == 1 || place.is_some_and(Place::is_loopback);
+    fn from_settings(rank: Rank, size: usize, place: Option<&Address>) -> Self {
+        let is_local = size == 1 || place.is_some_and(Address::is_loopback);
         let placement = Placement {
             rank,
             size,
@@ -103,8 +113,8 @@ impl Job {
             launcher: Launcher::Settings,
         };
         let missing = "VERBCAST_RENDEZVOUS to the host:port where rank 0 is to listen";
-        let place = place.cloned().ok_or_else(|| half("a rank and no rendezvous", missing));
-        Ok(Self { placement, name: String::new(), place })
+        let site = Site::Known(Err(half("a rank and no rendezvous", missing)));
+        Self { placement, name: String::new(), site }
     }
 }
 

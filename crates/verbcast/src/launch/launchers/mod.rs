@@ -2,14 +2,17 @@
 
 mod mpich;
 mod open_mpi;
+pub(super) mod pmi;
 mod slurm;
+#[cfg(test)]
+mod tests;
 mod torchrun;
 
 use std::str::FromStr;
 
-use super::place::Place;
-use super::placement::Job;
-use crate::{Error, Launcher, Placement, Rank};
+use super::place;
+use super::placement::{Job, Site};
+use crate::{Address, Error, Launcher, Placement, Rank};
 
 /// Gives a variable's value.
 pub(super) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -51,17 +54,20 @@ fn placement(lookup: Lookup<'_>, launcher: Launcher, names: [&str; 4]) -> Result
 fn job(
     placement: Placement,
     name: String,
-    across_hosts: impl FnOnce(&str) -> Result<Place, Error>,
-) -> Option<Job> {
+    across_hosts: impl FnOnce(&str) -> Result<Address, Error>,
+) -> Job {
     let is_local = placement.local_size == Some(placement.size);
-    let place = if is_local { Ok(Place::on_loopback(&name)) } else { across_hosts(&name) };
-    Some(Job { placement, name, place })
+    let place = if is_local { Ok(place::on_loopback(&name)) } else { across_hosts(&name) };
+    Job { placement, name, site: Site::Known(place) }
 }
 
-/// For a launcher that does not tell where rank 0 is. `option` passes a variable to all members.
-fn no_rendezvous(launcher: Launcher, option: &str) -> Error {
+/// `option` is how the launcher passes a variable to all members.
+fn no_rendezvous(why: &str, option: &str) -> Error {
     Error::Invalid(format!(
-        "{launcher} does not tell the members where rank 0 is; pass it `{option}HOST:PORT`, with \
-         rank 0's host and a free port"
+        "{why}; pass the launcher `{option}HOST:PORT`, with rank 0's host and a free port"
     ))
+}
+
+fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
 }

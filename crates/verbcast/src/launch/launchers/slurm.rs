@@ -1,6 +1,6 @@
 //! Slurm's srun.
 
-use super::{Job, Lookup, Place, missing, number, placement};
+use super::{Job, Lookup, missing, number, place, placement};
 use crate::{Error, Launcher};
 
 /// From here on, IDs are those of the batch script, of salloc's shell and the like.
@@ -21,17 +21,15 @@ pub(super) fn job(lookup: Lookup<'_>) -> Result<Option<Job>, Error> {
     let counts = lookup("SLURM_STEP_TASKS_PER_NODE").zip(number(lookup, "SLURM_NODEID")?);
     placement.local_size = counts.and_then(|(counts, node)| tasks_on(node, &counts));
     let name = format!("slurm {}.{step}", lookup("SLURM_JOB_ID").unwrap_or_default());
-    Ok(super::job(placement, name, |name| {
+    Ok(Some(super::job(placement, name, |name| {
         let list = either("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST");
         let hosts = lookup(list).ok_or_else(|| missing(Launcher::Slurm, "SLURM_STEP_NODELIST"))?;
         let host = first_host(&hosts)
             .ok_or_else(|| Error::Invalid(format!("{list}: {hosts:?} is not a list of hosts")))?;
         let reserved = lookup("SLURM_STEP_RESV_PORTS");
-        Ok(match reserved.and_then(|ports| ports.split(['-', ',']).next()?.parse().ok()) {
-            Some(port) => Place::new(&host, port),
-            None => Place::on_host(&host, name),
-        })
-    }))
+        let port = reserved.and_then(|ports| ports.split(['-', ',']).next()?.parse().ok());
+        place::at(&host, port.unwrap_or_else(|| place::port_for(name)))
+    })))
 }
 
 /// The first of a list such as `rack[1-2]n[07-09,12],login`.

@@ -1,6 +1,6 @@
 //! PyTorch's torchrun, and whatever else sets `RANK` and `WORLD_SIZE` as it does.
 
-use super::{Job, Lookup, Place, missing, number, placement};
+use super::{Job, Lookup, missing, number, place, placement};
 use crate::{Error, Launcher};
 
 pub(super) fn job(lookup: Lookup<'_>) -> Result<Option<Job>, Error> {
@@ -20,11 +20,10 @@ pub(super) fn job(lookup: Lookup<'_>) -> Result<Option<Job>, Error> {
         let restarts: u64 = number(lookup, "TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0);
         name += &format!(" restart {restarts}");
     }
-    Ok(super::job(placement, name, |name| {
+    Ok(Some(super::job(placement, name, |name| {
         let host =
             lookup("MASTER_ADDR").ok_or_else(|| missing(Launcher::Torchrun, "MASTER_ADDR"))?;
-        let mut place = Place::on_host(&host, name);
-        place.port += u16::from(Some(place.port) == store);
-        Ok(place)
-    }))
+        let port = place::port_for(name);
+        place::at(&host, port + u16::from(Some(port) == store))
+    })))
 }

@@ -1,12 +1,12 @@
 //! The rendezvous as the members other than rank 0 see it.
 
-use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use verbcast_fabric::{self as fabric, Endpoint};
 
 use super::line::{Letter, Line};
-use super::{LINGER, Meeting, Reply, Request, after, sleep, until};
+use super::{Meeting, Reply, Request, after, sleep, until};
+use crate::builder::default_listen;
 use crate::{Address, Cause, Error, Rank};
 
 /// How long past its timeout a member waits for rank 0 to say who is missing.
@@ -15,7 +15,7 @@ const GRACE: Duration = Duration::from_secs(5);
 impl Meeting {
     pub(super) fn attend(&self, timeout: Duration) -> Result<Vec<Address>, Error> {
         let deadline = after(timeout);
-        let endpoint = self.endpoint((Ipv4Addr::LOCALHOST, 0).into())?;
+        let endpoint = self.endpoint(default_listen(false))?;
         let mut line = self.call(&endpoint, deadline)?;
         line.send(Letter::new(&Request::Arrive(self.arrival(), until(deadline))));
         let failed = |cause| Error::Failed { rank: Rank(0), cause };
@@ -40,14 +40,9 @@ impl Meeting {
 
     /// Dials rank 0 until it answers.
     fn call(&self, endpoint: &Endpoint, deadline: Instant) -> Result<Line, Error> {
-        endpoint.dial(&self.socket()?.into(), until(deadline));
-        let error = loop {
-            match endpoint.outcome() {
-                Some((_, Ok(link))) => return Ok(Line::new(link)),
-                Some((_, Err(error))) => break error,
-                None if sleep(endpoint, deadline + LINGER) => {}
-                None => break fabric::Error::TimedOut,
-            }
+        let error = match endpoint.connect(&self.place, until(deadline)) {
+            Ok(link) => return Ok(Line::new(link)),
+            Err(error) => error,
         };
         Err(self.unreachable(&match error {
             fabric::Error::WrongKey => "it does not accept this member's key; give every member \

@@ -12,6 +12,8 @@ use crate::{Address, Cause, Error, Rank};
 
 /// The files that rank 0 needs besides one for each member.
 const SPARE_FILES: u64 = 64;
+/// The most refused connections that a message lists.
+const MAX_REFUSALS: usize = 4;
 
 struct Caller {
     line: Line,
@@ -157,6 +159,10 @@ impl Chair<'_> {
         );
         if let Some(stranger) = &self.last_stranger {
             reason += &format!("; rank 0 turned away {stranger}");
+        }
+        // A member with the wrong key or version never gets to say its rank.
+        for refusal in self.endpoint.refusals().iter().rev().take(MAX_REFUSALS) {
+            reason += &format!("; {refusal}");
         }
         Error::Unreachable { rank, reason }
     }

@@ -9,6 +9,8 @@ mod attend;
 mod chair;
 mod line;
 mod roll;
+#[cfg(test)]
+mod tests;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -16,7 +18,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use verbcast_fabric::{Config, Endpoint};
 
-use super::place::Place;
+use super::place;
 use crate::{Address, Error, Fabric, Key, Rank};
 
 /// How long rank 0 stays after a failure, to tell those who are still on their way.
@@ -26,7 +28,7 @@ const FOREVER: Duration = Duration::from_secs(1 << 32);
 
 /// One member's part in a rendezvous.
 pub(super) struct Meeting {
-    pub(super) place: Place,
+    pub(super) place: Address,
     pub(super) key: Key,
     pub(super) job: String,
     pub(super) rank: Rank,
@@ -64,7 +66,7 @@ impl Meeting {
         if self.rank != Rank(0) {
             return self.attend(self.timeout);
         }
-        let cause = match self.endpoint(self.socket()?) {
+        let cause = match self.endpoint(place::listener(&self.place)) {
             Ok(endpoint) => return self.chair(endpoint),
             Err(cause) => cause,
         };
@@ -77,14 +79,6 @@ impl Meeting {
                 self.place
             )),
         })
-    }
-
-    fn socket(&self) -> Result<SocketAddr, Error> {
-        let ip = self
-            .place
-            .ip()
-            .ok_or_else(|| Error::Invalid("the rendezvous needs an IP address".into()))?;
-        Ok((ip, self.place.port).into())
     }
 
     fn endpoint(&self, listen: SocketAddr) -> Result<Endpoint, Error> {
