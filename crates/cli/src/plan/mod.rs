@@ -65,6 +65,9 @@ pub struct Args {
     plot: Option<PathBuf>,
 }
 
+/// The message's bytes, a block's bytes and the number of blocks, as far as they are known.
+type Sizes = (Option<usize>, Option<usize>, Option<u64>);
+
 impl Args {
     /// The broadcast that the flags mean and what to predict of it, or their mistake.
     fn resolve(&self) -> Result<(Broadcast, Option<Question>), String> {
@@ -92,8 +95,8 @@ impl Args {
         Ok((Broadcast { schedule: choice.schedule, blocks, ..broadcast }, Some(question)))
     }
 
-    /// The message's bytes, a block's bytes and the number of blocks. Any two give the third.
-    fn sizes(&self) -> Result<(Option<usize>, Option<usize>, Option<u64>), String> {
+    /// Any two give the third.
+    fn sizes(&self) -> Result<Sizes, String> {
         match (self.size, self.block_size, self.blocks) {
             (Some(_), Some(_), Some(_)) => {
                 Err("any two of --size, --block-size and --blocks give the third; drop one".into())
