@@ -15,11 +15,15 @@
 //! ```
 
 mod direct;
+mod element;
 mod exchange;
 mod kernel;
 mod operator;
 
-pub use operator::{Element, Operator, Sum};
+pub use element::{Element, Located, Number};
+pub use half::{bf16, f16};
+pub use kernel::fold;
+pub use operator::{And, Max, MaxLoc, Min, MinLoc, Operator, Or, Product, Sum, Xor, id};
 use verbcast_schedule::engine::{Collective, Method, Signature};
 use verbcast_schedule::plan::Shape;
 
@@ -33,8 +37,8 @@ pub fn allreduce<T: Element, O: Operator<T>>(len: usize) -> Collective {
         len: len as u64,
         root: 0,
         kind: Signature::ALLREDUCE,
-        element: T::CODE,
-        operator: O::CODE,
+        element: (id::<T, O>() >> 24) as u8,
+        operator: id::<T, O>() as u16,
     };
     let method = &const {
         Method {

@@ -45,7 +45,10 @@ pub use queue::Queue;
 /// Links and one-sided writes, without groups.
 pub use verbcast_fabric as fabric;
 pub use verbcast_fabric::{Address, Buffer, Fabric, Frozen, Interfaces, Key, Pool, Ports};
-pub use verbcast_reduce::{Element, Operator, Sum};
+pub use verbcast_reduce::{
+    And, Element, Located, Max, MaxLoc, Min, MinLoc, Number, Operator, Or, Product, Sum, Xor, bf16,
+    f16,
+};
 pub use verbcast_schedule::engine::{
     Cause, Error, Generation, GroupName, MAX_HEADER_BYTES, Outgoing, SMALL_BYTES, Until,
 };
