@@ -66,7 +66,6 @@ impl Isa {
         levels.into_iter().flatten().map(Self)
     }
 
-    #[inline]
     pub(super) fn best() -> Self {
         Self::all().next().unwrap_or(Self(Level::Baseline))
     }

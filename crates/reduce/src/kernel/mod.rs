@@ -2,6 +2,8 @@
 
 mod isa;
 mod line;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -26,7 +28,7 @@ pub fn fold<T: Element, O: Operator<T>>(
     // A small allreduce comes this way, and has no time for loops over the views.
     match (sources, sinks) {
         (&[a, b], &[x]) if a.len() < LINE_BYTES => fold_views::<T, O>(&[a, b], &[x], None),
-        _ => fold_any::<T, O>(sources, sinks, stores),
+        _ => fold_any::<T, O>(sources, sinks, stores, Isa::best()),
     }
 }
 
@@ -35,8 +37,9 @@ fn fold_any<T: Element, O: Operator<T>>(
     sources: &[Source<'_>],
     sinks: &[Sink<'_>],
     stores: Stores,
+    isa: Isa,
 ) -> bool {
-    fold_views::<T, O>(sources, sinks, Some((Isa::best(), stores)))
+    fold_views::<T, O>(sources, sinks, Some((isa, stores)))
 }
 
 /// Folds whole lines as `lines` says, and the rest element by element.
