@@ -14,6 +14,11 @@ impl Gid {
         self.0.to_ipv4_mapped().is_some()
     }
 
+    /// Whether, as an IP address, it is one that no router forwards.
+    pub fn is_link_local(self) -> bool {
+        self.0.to_ipv4_mapped().map_or(self.0.is_unicast_link_local(), |ipv4| ipv4.is_link_local())
+    }
+
     /// The upper half, which on InfiniBand names the subnet.
     pub(crate) fn subnet(self) -> u64 {
         (self.0.to_bits() >> 64) as u64
@@ -58,15 +63,15 @@ pub struct GidEntry {
     pub kind: GidKind,
 }
 
-/// RoCE v2 before v1; within each IPv4, then global IPv6, then link-local; then the lowest index.
-pub(crate) fn preferred(table: &[GidEntry]) -> Option<GidEntry> {
-    table.iter().copied().min_by_key(|entry| {
-        let reach = match (entry.kind, entry.gid.0.to_ipv4_mapped()) {
-            (GidKind::InfiniBand, _) => 0,
-            (_, Some(ipv4)) if !ipv4.is_link_local() => 0,
-            (_, None) if !entry.gid.0.is_unicast_link_local() => 1,
-            _ => 2,
+impl GidEntry {
+    /// Less is better: RoCE v2 before v1; within each IPv4, then global IPv6, then link-local;
+    /// then the lowest index.
+    pub(crate) fn rank(&self) -> impl Ord + use<> {
+        let reach = match self.kind {
+            GidKind::InfiniBand => 0,
+            _ if self.gid.is_link_local() => 2,
+            _ => u8::from(!self.gid.is_ipv4()),
         };
-        (entry.kind == GidKind::RoceV1, reach, entry.index)
-    })
+        (self.kind == GidKind::RoceV1, reach, self.index)
+    }
 }

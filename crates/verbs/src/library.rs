@@ -53,7 +53,7 @@ impl Library {
             let (ports, problem) = match context {
                 Ok(context) => (
                     context.port_numbers().filter_map(|port| context.port(port).ok()).collect(),
-                    best_port([Ok(context)], None).err(),
+                    usable_ports([Ok(context)], None).err(),
                 ),
                 Err(error) => (Vec::new(), Some(error)),
             };
@@ -66,14 +66,24 @@ impl Library {
     ///
     /// With neither, that is the best port of the host. Among equals it is the first listed.
     pub fn open(&self, device: Option<&str>, port: Option<u8>) -> Result<Device> {
-        let contexts = self.find(device)?.into_iter().map(|(_, context)| context);
-        let (context, port) = best_port(contexts, port)?;
+        let (context, port) = self.prepare(device, port)?.remove(0);
+        Device::new(context, port)
+    }
+
+    /// Opens every port that [`open`](Self::open) chooses from, fastest first. There is at least one.
+    pub fn open_all(&self, device: Option<&str>, port: Option<u8>) -> Result<Vec<Device>> {
+        let ports = self.prepare(device, port)?;
+        ports.into_iter().map(|(context, port)| Device::new(context, port)).collect()
+    }
+
+    fn prepare(&self, device: Option<&str>, port: Option<u8>) -> Result<Vec<(Arc<Context>, u8)>> {
+        let ports = usable_ports(self.find(device)?.into_iter().map(|(_, context)| context), port)?;
         if self.provider.is_fork_initialized() == sys::IBV_FORK_DISABLED {
             // Without this, a child's copy-on-write would take pages from under the device. It
             // fails only if other code has already registered memory, when it is too late to help.
             self.provider.fork_init();
         }
-        Device::new(context, port)
+        Ok(ports)
     }
 
     /// Opens the device of this name, or all of them.
@@ -139,10 +149,11 @@ impl fmt::Debug for Library {
 /// A device's name, and the outcome of opening it.
 type Found = (String, Result<Arc<Context>>);
 
-fn best_port(
+/// At least one, fastest first.
+fn usable_ports(
     contexts: impl IntoIterator<Item = Result<Arc<Context>>>,
     wanted: Option<u8>,
-) -> Result<(Arc<Context>, u8)> {
+) -> Result<Vec<(Arc<Context>, u8)>> {
     let (mut usable, mut problems) = (Vec::new(), Vec::new());
     for context in contexts {
         let context = match context.and_then(|c| c.check_supported().map(|()| c)) {
@@ -163,9 +174,10 @@ fn best_port(
             }
         }
     }
-    match usable.into_iter().min_by_key(|(rate, ..)| std::cmp::Reverse(*rate)) {
-        Some((_, context, port)) => Ok((context, port)),
-        None if problems.len() == 1 => Err(problems.remove(0)),
-        None => Err(Error::NoUsablePort(problems)),
+    usable.sort_by_key(|(rate, ..)| std::cmp::Reverse(*rate));
+    match (usable.len(), problems.len()) {
+        (0, 1) => Err(problems.remove(0)),
+        (0, _) => Err(Error::NoUsablePort(problems)),
+        _ => Ok(usable.into_iter().map(|(_, context, port)| (context, port)).collect()),
     }
 }

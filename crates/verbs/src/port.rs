@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::sys::{self, ibv_port_state as state};
-use crate::{Error, GidEntry, Result, gid};
+use crate::{Error, GidEntry, Result};
 
 /// The kind of network that a port is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,9 +102,18 @@ impl PortInfo {
             lid: attr.lid,
             grh_required: link_layer == LinkLayer::Ethernet
                 || attr.flags & sys::IBV_QPF_GRH_REQUIRED != 0,
-            preferred_gid: gid::preferred(&gids),
+            preferred_gid: gids.iter().copied().min_by_key(GidEntry::rank),
             gids,
         }
+    }
+
+    /// The GIDs that a connection can start from, best first, or only the one at `index`. If
+    /// there is none, the error says why, and calls the device `device`.
+    pub fn source_gids(&self, device: &str, index: Option<u8>) -> Result<Vec<GidEntry>> {
+        let best = self.source_gid(device, index)?;
+        let mut gids = if index.is_some() { vec![best] } else { self.gids.clone() };
+        gids.sort_by_key(GidEntry::rank);
+        Ok(gids)
     }
 
     /// The GID to connect from, or why this port cannot connect.

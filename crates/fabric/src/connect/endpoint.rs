@@ -26,7 +26,7 @@ const RESOLVED_TIME: Duration = Duration::from_secs(1);
 /// An incoming connection proves the key within [`wait`](Self::wait), which someone must keep
 /// calling. Only then does it get a short-lived thread, so a silent or slow one delays no other.
 pub struct Endpoint {
-    lobby: Lobby,
+    lobby: Box<Lobby>,
     shared: Arc<Shared>,
 }
 
@@ -40,10 +40,14 @@ struct Shared {
 impl Endpoint {
     /// Starts listening. A forced fabric that this host cannot use is an error here.
     pub fn bind(config: Config) -> Result<Self, Error> {
-        let network = Network::of_host(&config.interfaces)?;
+        let network = match Network::of_host(&config.interfaces) {
+            // A sandbox may forbid the listing, which a node with one given address can do without.
+            Err(_) if !config.listen.ip().is_unspecified() => Network::default(),
+            network => network?,
+        };
         let (listeners, address) = listen(&config, &network)?;
         let handshake = Handshake::new(config, address, network)?;
-        let lobby = Lobby::new(listeners, handshake.key.clone(), &handshake.poller)?;
+        let lobby = Box::new(Lobby::new(listeners, handshake.key.clone(), &handshake.poller)?);
         let (outcomes, has_outcomes, refusals) = Default::default();
         Ok(Self { lobby, shared: Arc::new(Shared { handshake, outcomes, has_outcomes, refusals }) })
     }

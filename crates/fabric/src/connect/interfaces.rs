@@ -191,3 +191,27 @@ impl Network {
         Ok(ways.into_iter().map(|(_, way)| way).filter(|way| seen.insert(*way)).collect())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn faster_interfaces_come_first_and_shared_subnets_before_others() {
+        let all = [("10.0.0.1/24", 1000), ("10.0.1.1/24", 100_000), ("10.0.2.1/24", 100_000)];
+        let all = all.map(|(net, speed_mbit_s)| Interface {
+            name: net.into(),
+            net: net.parse().unwrap(),
+            index: 0,
+            is_up: true,
+            speed_mbit_s,
+        });
+        let network = Network { all: all.into(), ..Network::default() };
+        let listed: Vec<_> = network.listed(1).unwrap().iter().map(|it| &it.name).collect();
+        assert_eq!(listed, ["10.0.2.1/24", "10.0.1.1/24", "10.0.0.1/24"]);
+        let peer = "10.9.9.9+10.0.0.2+10.0.2.2+10.0.1.2+10.0.1.1:1".parse().unwrap();
+        let ways: Vec<_> =
+            network.ways_to(&peer).unwrap().iter().map(SocketAddr::to_string).collect();
+        assert_eq!(ways, ["10.0.2.2:1", "10.0.1.2:1", "10.0.0.2:1", "10.9.9.9:1"]);
+    }
+}

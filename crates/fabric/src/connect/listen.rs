@@ -83,7 +83,7 @@ pub(super) fn listen(
     };
     let tries = if ports == Ports::default() { FREE_PORT_TRIES } else { 1 };
     for port in iter::repeat_n(ports.0.clone(), tries).flatten() {
-        match bind_all(&sockets, port) {
+        match bind_all(&sockets, port, network) {
             Ok((listeners, port)) => return Ok((listeners, Address::new(places, port))),
             Err(error) if error.kind() == ErrorKind::AddrInUse => {}
             Err(error) => {
@@ -103,7 +103,11 @@ pub(super) fn listen(
     })
 }
 
-fn bind_all(sockets: &[SocketAddr], mut port: u16) -> io::Result<(Vec<TcpListener>, u16)> {
+fn bind_all(
+    sockets: &[SocketAddr],
+    mut port: u16,
+    network: &Network,
+) -> io::Result<(Vec<TcpListener>, u16)> {
     let mut listeners = Vec::new();
     for mut address in sockets.iter().copied() {
         let socket =
@@ -120,6 +124,9 @@ fn bind_all(sockets: &[SocketAddr], mut port: u16) -> io::Result<(Vec<TcpListene
         socket.set_reuse_address(true)?;
         if address.ip() == Ipv6Addr::UNSPECIFIED {
             socket.set_only_v6(true)?;
+        } else if address.is_ipv6() && network.holder(address.ip()).is_some() {
+            // Or an address that is still being checked for duplicates is refused.
+            socket.set_freebind_v6(true)?;
         }
         address.set_port(port);
         socket.bind(&address.into())?;

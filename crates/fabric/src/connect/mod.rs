@@ -12,6 +12,8 @@ mod lobby;
 mod peers;
 mod poller;
 mod race;
+#[cfg(feature = "verbs")]
+mod rails;
 mod refusals;
 mod route;
 

@@ -152,11 +152,10 @@ impl Way {
     }
 
     fn holds_others_back(&self) -> bool {
-        match self.attempt {
-            Some((_, Some(_))) => self.age() < HEAD_START,
-            Some((_, None)) => self.age() < LONGEST_PAUSE,
-            None => false,
-        }
+        let age = self.age();
+        self.attempt.as_ref().is_some_and(|(socket, _)| {
+            age < LONGEST_PAUSE || (age < HEAD_START && socket.peer_addr().is_ok())
+        })
     }
 
     fn start(&mut self) {

@@ -53,3 +53,17 @@ impl Refusals {
         self.0.lock().clone()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn junk_from_many_hosts_does_not_push_a_wrong_key_out() {
+        let refusals = Refusals::default();
+        refusals.note(([192, 0, 2, 0], 1).into(), Error::WrongKey);
+        (1..200).for_each(|host| refusals.note(([192, 0, 2, host], 1).into(), Error::Protocol("")));
+        let list = refusals.list();
+        assert_eq!((list.len(), &list[0].reason), (MAX_REFUSALS, &Error::WrongKey));
+    }
+}

@@ -32,6 +32,7 @@ const PORT_COUNTERS: [(&str, &[&str]); 2] = [
             "out_of_sequence",
             "out_of_buffer",
             "rnr_nak_retry_err",
+            "req_transport_retries_exceeded",
             "roce_adp_retrans",
             "req_cqe_error",
             "resp_cqe_error",

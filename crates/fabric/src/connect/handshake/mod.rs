@@ -14,6 +14,8 @@ use super::channel::{Channel, HANDSHAKE_TIME};
 use super::interfaces::Network;
 use super::key::random;
 use super::peers::Peers;
+#[cfg(feature = "verbs")]
+use super::rails::Rails;
 use super::{Address, Config, Key, Poller};
 use crate::wire::{shm, tcp};
 use crate::{Error, Fabric, Link, Pool, Route};
@@ -64,7 +66,7 @@ pub(super) struct Handshake {
     pub(super) poller: Arc<Poller>,
     pub(super) peers: Peers,
     #[cfg(feature = "verbs")]
-    nic: Result<Arc<crate::wire::verbs::Nic>, String>,
+    rails: Result<Rails, String>,
 }
 
 impl Handshake {
@@ -72,14 +74,14 @@ impl Handshake {
         let unavailable =
             |fabric, reason: &str| Err(Error::Unavailable { fabric, reason: reason.into() });
         #[cfg(feature = "verbs")]
-        let nic = match config.fabric {
-            Some(Fabric::Verbs) => crate::wire::verbs::Nic::open(&config.verbs, true),
-            None if !address.is_loopback() => crate::wire::verbs::Nic::open(&config.verbs, false),
+        let rails = match config.fabric {
+            Some(Fabric::Verbs) => Rails::open(&config, true),
+            None if !address.is_loopback() => Rails::open(&config, false),
             _ => Err("the node does not use RDMA".into()),
         };
         #[cfg(not(feature = "verbs"))]
-        let nic: Result<(), String> = Err(WITHOUT_VERBS.into());
-        match (config.fabric, &nic) {
+        let rails: Result<(), String> = Err(WITHOUT_VERBS.into());
+        match (config.fabric, &rails) {
             (Some(Fabric::Verbs), Err(reason)) => return unavailable(Fabric::Verbs, reason),
             (Some(Fabric::Sim), _) => {
                 return unavailable(Fabric::Sim, "only a simulation makes such links");
@@ -103,7 +105,7 @@ impl Handshake {
             poller: Poller::new()?,
             peers: Peers::default(),
             #[cfg(feature = "verbs")]
-            nic,
+            rails,
         })
     }
 
@@ -185,7 +187,7 @@ impl Handshake {
         };
         match forced.unwrap_or(if same_host { Fabric::Shm } else { Fabric::Verbs }) {
             Fabric::Shm if same_host => return self.shm(channel, dials),
-            Fabric::Verbs => match self.verbs(&mut channel)? {
+            Fabric::Verbs => match self.verbs(&mut channel, dials)? {
                 Ok(link) => return Ok(link),
                 Err(reason) if forced.is_some() => {
                     return Err(Error::Unavailable { fabric: Fabric::Verbs, reason });
@@ -243,11 +245,14 @@ impl Handshake {
 #[cfg(feature = "verbs")]
 impl Handshake {
     fn has_nic(&self) -> bool {
-        self.nic.is_ok()
+        self.rails.is_ok()
     }
 
-    fn verbs(&self, channel: &mut Channel) -> Result<Result<Link, String>, Error> {
-        crate::wire::verbs::link(&self.nic, channel, &self.poller)
+    fn verbs(&self, channel: &mut Channel, dials: bool) -> Result<Result<Link, String>, Error> {
+        match Rails::agree(&self.rails, &self.network, channel, dials)? {
+            Ok((nic, gid_index)) => crate::wire::verbs::link(nic, gid_index, channel, &self.poller),
+            Err(reason) => Ok(Err(reason)),
+        }
     }
 }
 
@@ -260,7 +265,7 @@ impl Handshake {
         false
     }
 
-    fn verbs(&self, channel: &mut Channel) -> Result<Result<Link, String>, Error> {
+    fn verbs(&self, channel: &mut Channel, _dials: bool) -> Result<Result<Link, String>, Error> {
         channel.swap(&Err::<(), _>(WITHOUT_VERBS.to_owned()))?.ok();
         Ok(Err(WITHOUT_VERBS.into()))
     }

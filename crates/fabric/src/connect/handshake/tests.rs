@@ -41,6 +41,28 @@ fn the_newest_common_version_is_chosen() {
     assert!(matches!(agree_on_version(&(1..=1)), Err(Error::Incompatible(_))));
 }
 
+#[test]
+fn a_peer_with_no_common_version_is_told_so_and_remembered() {
+    let key = Key::from([1; 32]);
+    let listener = crate::Endpoint::bind(Config::new(key.clone())).unwrap();
+    let place = listener.address().to_string();
+    let old = std::thread::spawn(move || {
+        let mut channel = Channel::new(TcpStream::connect(&place).unwrap());
+        channel.prove(&key, &place, true).unwrap();
+        channel.swap(&(1..=1)).unwrap()
+    });
+    while !old.is_finished() {
+        listener.wait(std::time::Duration::from_millis(1));
+    }
+    assert_eq!(old.join().unwrap(), VERSIONS);
+    let start = std::time::Instant::now();
+    while listener.refusals().is_empty() && start.elapsed() < HANDSHAKE_TIME {
+        std::thread::yield_now();
+    }
+    let said = listener.refusals()[0].to_string();
+    assert!(said.ends_with("no common protocol version: this node speaks 2..=2, the peer 1..=1"));
+}
+
 /// The fabric that each end gets between two hosts, of which each may have a fake NIC. The
 /// addresses are only names: the connection is on the loopback interface.
 #[cfg(feature = "verbs")]

@@ -1,4 +1,4 @@
-//! The RDMA port that a node uses, and the regions registered with it.
+//! An RDMA port that a node uses, and the regions registered with it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -11,8 +11,14 @@ use crate::VerbsConfig;
 use crate::memory::Hold;
 
 pub(crate) struct Nic {
-    pub(super) device: Device,
-    pub(super) connect: ConnectOptions,
+    pub(crate) device: Device,
+    pub(crate) connect: ConnectOptions,
+    budget: Arc<Budget>,
+}
+
+/// One for all of a node's ports. Memory that is registered with two counts twice, as it does for
+/// the kernel.
+struct Budget {
     /// The bytes that buffers may still lock. The other half of the memlock limit is kept for
     /// rings and queues, without which a later link could not be made at all.
     lockable: AtomicU64,
@@ -33,13 +39,13 @@ pub(super) struct Keys {
 }
 
 impl Nic {
-    /// Unless RDMA is `forced`, the caller goes on without it, so a port that should have worked
-    /// is logged here.
-    pub(crate) fn open(config: &VerbsConfig, forced: bool) -> Result<Arc<Self>, String> {
+    /// Opens every usable port, fastest first. Unless RDMA is `forced`, the caller goes on
+    /// without it, so a port that should have worked is logged here.
+    pub(crate) fn open_all(config: &VerbsConfig, forced: bool) -> Result<Vec<Arc<Self>>, String> {
         let library = config.library.clone().map_or_else(Library::system, Ok);
-        let device =
-            library.and_then(|library| library.open(config.device.as_deref(), config.port));
-        let device = device.map_err(|error| {
+        let devices =
+            library.and_then(|library| library.open_all(config.device.as_deref(), config.port));
+        let devices = devices.map_err(|error| {
             let has_none = matches!(error, Error::LibraryMissing { .. } | Error::NoDevices);
             if !forced && (!has_none || config.device.is_some()) {
                 tracing::warn!(reason = %error, "using TCP between hosts, not RDMA");
@@ -57,7 +63,10 @@ impl Nic {
             ..ConnectOptions::default()
         };
         let lockable = limit.map_or(u64::MAX, |limit| limit / 2).into();
-        Ok(Arc::new(Self { device, connect, lockable, warned: AtomicBool::new(false) }))
+        let budget = Arc::new(Budget { lockable, warned: AtomicBool::new(false) });
+        let nic =
+            |device| Arc::new(Self { device, connect: connect.clone(), budget: budget.clone() });
+        Ok(devices.into_iter().map(nic).collect())
     }
 
     /// The keys of the region that `hold` lies in, registering it the first time.
@@ -71,6 +80,7 @@ impl Nic {
         }
         let (memory, len) = (&region.memory, region.memory.len as u64);
         if self
+            .budget
             .lockable
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(len))
             .is_err()
@@ -90,7 +100,7 @@ impl Nic {
             )
         };
         let registered = registered.map_err(|error| {
-            self.lockable.fetch_add(len, Ordering::Relaxed);
+            self.budget.lockable.fetch_add(len, Ordering::Relaxed);
             self.warn(len, &error.to_string());
         });
         let found = registered.as_ref().ok().map(keys);
@@ -99,7 +109,7 @@ impl Nic {
     }
 
     fn warn(&self, bytes: u64, reason: &str) {
-        if !self.warned.swap(true, Ordering::Relaxed) {
+        if !self.budget.warned.swap(true, Ordering::Relaxed) {
             tracing::warn!(
                 bytes,
                 reason,
@@ -112,6 +122,6 @@ impl Nic {
 impl Drop for Registration {
     fn drop(&mut self) {
         let len = self.region.take().map_or(0, |region| region.size());
-        self.nic.lockable.fetch_add(len as u64, Ordering::Relaxed);
+        self.nic.budget.lockable.fetch_add(len as u64, Ordering::Relaxed);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use verbcast_verbs::raw::{Access, Completion, CompletionQueue, QueuePair, Region, Remote};
-use verbcast_verbs::{Endpoint, QueuePairOptions};
+use verbcast_verbs::{ConnectOptions, Endpoint, QueuePairOptions};
 
 use super::{Counts, Nic, SLOTS, Verbs};
 use crate::connect::{Channel, Poller};
@@ -36,7 +36,7 @@ struct End {
 }
 
 impl End {
-    fn new(nic: &Arc<Nic>) -> Result<Self, Box<dyn std::error::Error>> {
+    fn new(nic: &Arc<Nic>, gid_index: u8) -> Result<Self, Box<dyn std::error::Error>> {
         let ring = |access| {
             let (ring, _) = Ring::create(SLOTS)?;
             let mapping = ring.mapping();
@@ -56,7 +56,7 @@ impl End {
         let options = QueuePairOptions {
             send_depth: SENDS,
             receive_depth: RECEIVES,
-            connect: nic.connect.clone(),
+            connect: ConnectOptions { gid_index: Some(gid_index), ..nic.connect.clone() },
             ..QueuePairOptions::default()
         };
         let queue = CompletionQueue::new(&nic.device, options.completions())?;
@@ -78,12 +78,13 @@ impl End {
 
 /// The inner error says why RDMA cannot be used. Both ends then know, and `channel` is in step.
 pub(crate) fn link(
-    nic: &Result<Arc<Nic>, String>,
+    nic: &Arc<Nic>,
+    gid_index: u8,
     channel: &mut Channel,
     poller: &Arc<Poller>,
 ) -> Result<Result<Link, String>, Error> {
     let at_peer = |reason| format!("at the peer, {reason}");
-    let end = nic.clone().and_then(|nic| End::new(&nic).map_err(|error| error.to_string()));
+    let end = End::new(nic, gid_index).map_err(|error| error.to_string());
     let offer = channel.swap(&end.as_ref().map(End::offer).map_err(String::clone))?;
     let (mut end, offer) = match end.and_then(|end| Ok((end, offer.map_err(at_peer)?))) {
         Ok(both) => both,
@@ -96,6 +97,7 @@ pub(crate) fn link(
         return Ok(Err(reason));
     }
     let socket = channel.socket.try_clone().map_err(Error::during("keep a socket"))?;
+    let local = end.pair.endpoint();
     let wire = Verbs {
         pair: Some(end.pair),
         notified: poller.watch(&[end.queue.as_fd()], false)?,
@@ -113,5 +115,10 @@ pub(crate) fn link(
         credited: Epoch::ORIGIN,
         completions: [Completion::default(); 16],
     };
-    Ok(Ok(Link::new(wire, Writer::new(end.mirror.0), Reader::new(end.ring.0))))
+    let mut link = Link::new(wire, Writer::new(end.mirror.0), Reader::new(end.ring.0));
+    let route = &mut link.route;
+    (route.device, route.port) = (Some(nic.device.name().into()), Some(nic.device.port()));
+    (route.gid, route.gid_index) = (Some(local.gid.0), Some(gid_index));
+    route.mtu_bytes = Some(local.mtu_bytes.min(offer.endpoint.mtu_bytes));
+    Ok(Ok(link))
 }

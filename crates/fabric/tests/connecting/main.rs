@@ -1,5 +1,11 @@
 //! The trust contract, and how endpoints find each other.
 
+mod addresses;
+mod hosts;
+#[cfg(feature = "verbs")]
+mod rails;
+mod strangers;
+
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::thread;
@@ -8,9 +14,38 @@ use std::time::{Duration, Instant};
 use verbcast_fabric::{Address, Config, Endpoint, Error, Fabric, Key, Link};
 
 fn endpoint(key: u8, fabric: Option<Fabric>) -> Endpoint {
-    let mut config = Config::new(Key::from([key; 32]));
-    config.fabric = fabric;
-    Endpoint::bind(config).unwrap()
+    bind(|config| (config.key, config.fabric) = (Key::from([key; 32]), fabric)).unwrap()
+}
+
+/// An endpoint with key 1.
+fn bind(adjust: impl FnOnce(&mut Config)) -> Result<Endpoint, Error> {
+    let mut config = Config::new(Key::from([1; 32]));
+    adjust(&mut config);
+    Endpoint::bind(config)
+}
+
+/// The next outcome at `endpoint`, while `other` answers too.
+fn outcome(endpoint: &Endpoint, other: &Endpoint) -> (Address, Result<Link, Error>) {
+    until(&[endpoint, other], || endpoint.outcome())
+}
+
+fn until<T>(endpoints: &[&Endpoint], mut look: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(start.elapsed() < Duration::from_secs(60), "it never happened");
+        endpoints.iter().for_each(|endpoint| _ = endpoint.wait(Duration::from_millis(1)));
+    }
+}
+
+/// Dials `address` exactly and without patience, while `to` answers.
+fn dial_as(from: &Endpoint, to: &Endpoint, address: &Address) -> Result<Link, Error> {
+    from.dial(address, Duration::ZERO);
+    let (peer, outcome) = outcome(from, to);
+    assert_eq!(peer, *address);
+    outcome
 }
 
 /// Runs `work` while `listener` answers.
@@ -55,6 +90,8 @@ fn a_wrong_key_gets_no_link() {
     let listener = endpoint(2, None);
     assert_eq!(dial(&endpoint(1, None), &listener).unwrap_err(), Error::WrongKey);
     assert!(listener.outcome().is_none());
+    let refusals: Vec<_> = listener.refusals().iter().map(ToString::to_string).collect();
+    assert_eq!(refusals, ["a connection from 127.0.0.1 had the wrong key"]);
 }
 
 #[test]
@@ -86,18 +123,6 @@ fn a_caller_without_the_key_sees_only_a_challenge() {
         heard
     });
     assert_eq!((&heard[..8], &heard[40..]), (&b"verbcast"[..], &[0][..]));
-}
-
-#[test]
-fn silent_and_junk_connections_delay_nobody() {
-    let listener = endpoint(1, None);
-    let mut idle: Vec<_> =
-        (0..20).map(|_| TcpStream::connect(listener.address().to_string()).unwrap()).collect();
-    idle[0].write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
-    dial(&endpoint(1, None), &listener).unwrap();
-    // The silent ones have not even timed out yet.
-    idle[1].set_nonblocking(true).unwrap();
-    assert_eq!(idle[1].read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
 }
 
 #[test]
