@@ -55,7 +55,8 @@ pub enum Role {
     /// It starts this many local members.
     Supervisor(u16),
     Member(NodeBuilder),
-    Server(NodeBuilder),
+    /// With where it waits.
+    Server(NodeBuilder, String),
     Client(NodeBuilder),
 }
 
@@ -102,7 +103,7 @@ impl Args {
             Some(sizes) => work.sizes = Some(parse_sizes(sizes).map_err(|it| it.to_string())?),
         }
         let (role, members) = self.role(node)?;
-        let meets = matches!(role, Role::Server(_) | Role::Client(_));
+        let meets = matches!(role, Role::Server(..) | Role::Client(_));
         if meets && !work.is_bare() {
             return Err("HOST and --listen pair two hosts for write or latency; the members of a \
                         group take --rank, --size and --rendezvous"
@@ -155,7 +156,8 @@ impl Args {
             }
         };
         let port = address.map(|it| it.port()).filter(|&port| port != 0).unwrap_or(port);
-        Ok((Role::Server(end(node, 0, &with_port(&host, port))?), 2))
+        let place = with_port(&host, port);
+        Ok((Role::Server(end(node, 0, &place)?, place), 2))
     }
 }
 

@@ -53,7 +53,10 @@ pub fn run(args: &Args) -> Result<()> {
             group.close()?;
             run_pair(args, work, node, None)
         }
-        Role::Server(node) => run_pair(args, work, node, Some(false)),
+        Role::Server(node, place) => {
+            _ = writeln!(io::stderr(), "waiting for a client at {place}");
+            run_pair(args, work, node, Some(false))
+        }
         Role::Client(node) => run_pair(args, work, node, Some(true)),
     }
 }
@@ -63,7 +66,7 @@ fn supervise(members: u16) -> Result<()> {
     let mut command = Command::new(env::current_exe()?);
     command.args(["bench", "--supervised"]).args(env::args_os().skip(2));
     // Local members listen on the loopback interface only.
-    command.env_remove("VERBCAST_LISTEN").env_remove("VERBCAST_INTERFACES");
+    command.env_remove("VERBCAST_LISTEN");
     run::members(members, &command, Errors::First).map_err(|error| match error.downcast_ref() {
         Some(Reported(_)) => Reported(1).into(),
         None => error,
