@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use verbcast::{Error, Fabric, Key, Node, NodeBuilder, Schedule, parse_seconds, parse_size};
+use verbcast::{
+    Error, Fabric, Interfaces, Key, Node, NodeBuilder, Ports, Schedule, parse_seconds, parse_size,
+};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum FabricChoice {
@@ -29,6 +31,18 @@ pub struct Settings {
     /// The file that holds the job's key [default: the one that `verbcast key` writes]
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
+    /// The network interfaces to use, best first, such as ib0 or eth1,10.1.0.0/16 [default: all]
+    #[arg(long, value_name = "LIST")]
+    interfaces: Option<Interfaces>,
+    /// The TCP ports to choose from, such as 7400-7499 [default: any]
+    #[arg(long, value_name = "RANGE")]
+    ports: Option<Ports>,
+    /// The name or address that others dial this member by [default: its interfaces' addresses]
+    #[arg(long, value_name = "NAME")]
+    host_name: Option<String>,
+    /// This member's number on its host, to spread members over ports [default: the launcher's]
+    #[arg(long, value_name = "N")]
+    local_rank: Option<usize>,
     /// What carries the links; a forced fabric never falls back [default: auto]
     #[arg(long, ignore_case = true)]
     fabric: Option<FabricChoice>,
@@ -116,7 +130,7 @@ impl Settings {
             pkey_index
         );
         pass_on!(heartbeat_timeout, join_timeout, memory_budget);
-        pass_on!(rank, rendezvous, job, key_file);
+        pass_on!(rank, rendezvous, job, key_file, interfaces, ports, host_name, local_rank);
         builder
     }
 }

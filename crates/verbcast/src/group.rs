@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use verbcast_schedule::engine::{GroupId, Inbox, Joining, Payload, Tuning};
 
+use crate::fabric::Route;
 use crate::node::Scope;
 use crate::plan::Choice;
 use crate::{
@@ -130,7 +131,13 @@ impl Group {
     /// The fabric of the link to a member, or `None` while no operation has needed one.
     pub fn fabric(&self, rank: impl Into<Rank>) -> Option<Fabric> {
         let rank = rank.into();
-        self.scope.progress.with(|engine| engine.fabric(self.id, rank))
+        self.scope.progress.with(|engine| Some(engine.route(self.id, rank)?.fabric))
+    }
+
+    /// This end of the link to a member: its host, device and counters. `None` while there is none.
+    pub fn route(&self, rank: impl Into<Rank>) -> Option<Route> {
+        let rank = rank.into();
+        self.scope.progress.with(|engine| engine.route(self.id, rank).cloned())
     }
 
     /// Sends a message to every other member, and waits [until](Outgoing::until) they hold it.

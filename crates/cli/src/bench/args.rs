@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use verbcast::NodeBuilder;
 
-use super::job::host_name;
 use super::output::Format;
 use super::work::{Work, parse_sizes};
 use crate::plot;
@@ -149,7 +148,8 @@ impl Args {
             node = node.join_timeout(SERVER_PATIENCE);
         }
         let host = match address.filter(|it| !it.ip().is_unspecified()) {
-            None => host_name(),
+            // A name stands for all interfaces.
+            None => rustix::system::uname().nodename().to_string_lossy().into_owned(),
             Some(address) => {
                 node = node.listen((address.ip(), 0).into());
                 address.ip().to_string()

@@ -28,10 +28,6 @@ pub fn follow_client(team: &mut impl Team, work: Work) -> Result<Work> {
     Ok(Work { min_gbit_s: team.combine(work.min_gbit_s, stricter)?, ..team.spread(work)? })
 }
 
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 /// Where a member may run.
 #[derive(Clone, Serialize, Deserialize)]
 struct Seat {

@@ -91,9 +91,7 @@ fn run_pair(args: &Args, work: Work, node: NodeBuilder, client: Option<bool>) ->
     let mut pair = Pair::connect(endpoint, peer, client.unwrap_or(first), patience)?;
     let measure_all = |pair: &mut Pair| {
         let work = if client.is_some() { job::follow_client(pair, work)? } else { work };
-        let hosts = pair.gather(job::host_name())?;
-        let [from, to] = [0, 1].map(|end| hosts[end].escape_debug());
-        let subject = format!("the link from {from} to {to}");
+        let subject = pair.name();
         sweep(args, &work, pair, client.is_some() || first, |pair, bytes| {
             let mut writes = Writes::new(pair, &work, bytes)?;
             let measured = measure(pair, &mut writes, &work)?;

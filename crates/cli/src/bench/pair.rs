@@ -42,6 +42,13 @@ impl Pair {
         Ok(Self { link, endpoint, leads, awake: SPIN_TIME, patience })
     }
 
+    /// The link, in the direction in which the leader writes.
+    pub fn name(&self) -> String {
+        let route = self.link.route();
+        let ends = [&route.host, &route.peer_host].map(|host| host.escape_debug());
+        format!("the link from {} to {}", ends[self.index()], ends[1 - self.index()])
+    }
+
     fn fabric(&self) -> Fabric {
         self.link.fabric()
     }

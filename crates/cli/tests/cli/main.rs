@@ -166,6 +166,7 @@ fn a_wrong_call_exits_with_2_and_names_the_mistake() {
         ("bench write --pattern pairs --members 1", "needs a receiver"),
         ("bench write --min-gbit-s nan", "number of Gbit/s"),
         ("bench write -n 5 -D 1", "cannot be used with"),
+        ("bench broadcast --ports 9-1", "--ports"),
         ("bench write -q 2", "unexpected argument"),
     ];
     for (args, expected) in mistakes {
@@ -293,6 +294,15 @@ mod verbs {
     fn on_rxe_every_op_is_verified() {
         every_op("verbs", "-d rxe0");
         bench("write -b -d rxe0", "verbs", &[8, 300_004]);
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device: run scripts/test"]
+    fn on_rxe_a_pattern_names_device_gid_mtu_and_counters() {
+        let (json, _) = run("bench write --pattern pairs -d rxe0 -s 64k -n 2 --format json", 0);
+        let end = &rows(&json)[0]["flows"][0]["sender"];
+        assert!(end["device"] == "rxe0" && end["port"] == 1 && end["gid"].is_string(), "{end}");
+        assert!(end["mtu"].is_u64() && end["counters"]["completer_retry_err"].is_u64(), "{end}");
     }
 
     #[test]

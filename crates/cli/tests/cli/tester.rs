@@ -80,12 +80,14 @@ fn each_pattern_times_its_links_and_lists_the_slowest_first() {
 
 #[test]
 fn a_pattern_has_a_line_of_csv_for_each_link() {
-    let (text, _) = run("bench write --pattern pairs --members 3 -s 8,9k -n 4 --format csv", 0);
+    let (text, _) =
+        run("bench write --pattern pairs --members 3 --fabric tcp -s 8,9k -n 4 --format csv", 0);
     let records: Vec<BTreeMap<String, String>> =
         csv::Reader::from_reader(text.as_bytes()).deserialize().map(Result::unwrap).collect();
     let host = rustix::system::uname().nodename().to_str().unwrap().to_owned();
     assert_eq!(records.len(), 12);
     assert!(records.iter().all(|it| it["operations"] == "4" && it["to_host"] == host), "{text}");
+    assert!(records.iter().all(|it| it["from_device"] == "lo" && !it["to_mtu"].is_empty()));
 }
 
 #[test]

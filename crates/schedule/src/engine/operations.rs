@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::task::Waker;
 use std::time::Duration;
 
-use verbcast_fabric::{Address, Buffer, Fabric};
+use verbcast_fabric::{Address, Buffer, Route};
 
 use super::group::{Group, Life, Member, Roster};
 use super::message::{Answer, Fixed, MAX_CHANNELS};
@@ -135,9 +135,9 @@ impl Engine {
         Ok(&group_mut(&mut self.groups, id)?.roster.planner)
     }
 
-    /// The fabric of the link to a member, if there is a link.
-    pub fn fabric(&mut self, id: GroupId, rank: Rank) -> Option<Fabric> {
-        group_mut(&mut self.groups, id).ok()?.roster.fabric(rank, &self.peers)
+    /// The route of the link to a member, if there is a link.
+    pub fn route(&mut self, id: GroupId, rank: Rank) -> Option<&Route> {
+        group_mut(&mut self.groups, id).ok()?.roster.route(rank, &self.peers)
     }
 
     /// Starts a collective. A small one runs inline, looking at a link up to `spins` times before

@@ -22,13 +22,16 @@ pub struct End {
 
 impl End {
     pub fn of(group: &Group, peer: usize) -> Result<Self> {
-        let fabric = group
-            .fabric(peer as u32)
-            .with_context(|| format!("the link to rank {peer} is down"))?;
+        let route = group.route(peer as u32);
+        let route = route.with_context(|| format!("the link to rank {peer} is down"))?;
         Ok(Self {
-            host: crate::bench::job::host_name(),
-            fabric: fabric.to_string(),
-            ..Self::default()
+            counters: route.retries().into_iter().collect(),
+            host: route.host,
+            fabric: route.fabric.to_string(),
+            device: route.device,
+            port: route.port,
+            gid: route.gid.map(|gid| gid.to_string()),
+            mtu: route.mtu_bytes,
         })
     }
 
@@ -59,5 +62,22 @@ impl fmt::Display for End {
             grown.or((!self.counters.is_empty()).then(|| "no retries".into())),
         ];
         f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_end_shows_the_counters_that_grew_and_no_control_characters() {
+        let end = |lost, refused| End {
+            host: "a\n\x1b".into(),
+            mtu: Some(1024),
+            counters: [("lost".into(), lost), ("refused".into(), refused)].into(),
+            ..End::default()
+        };
+        assert_eq!(end(9, 4).since(&end(2, 4)).to_string(), r"a\n\u{1b}, MTU 1024, lost +7");
+        assert!(end(0, 4).since(&end(2, 4)).to_string().ends_with("no retries"));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use verbcast_fabric::{Fabric, Link};
+use verbcast_fabric::{Link, Route};
 
 use crate::engine::message::{Control, Hello};
 use crate::engine::peers::{Dial, Peers};
@@ -162,8 +162,8 @@ impl Roster {
         member.channel.and_then(|_| peers.link(member.peer))
     }
 
-    pub(in crate::engine) fn fabric(&self, rank: Rank, peers: &Peers) -> Option<Fabric> {
-        peers.link(self.members.get(rank.index())?.peer).map(Link::fabric)
+    pub(in crate::engine) fn route<'a>(&self, rank: Rank, peers: &'a Peers) -> Option<&'a Route> {
+        peers.link(self.members.get(rank.index())?.peer).map(Link::route)
     }
 
     /// Sends to every member that has been greeted. Returns `false` if the message is too long.
