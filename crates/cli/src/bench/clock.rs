@@ -46,3 +46,33 @@ impl Clock {
         self.origin.elapsed().as_secs_f64() + self.offset
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+    use std::time::Duration;
+
+    use verbcast::{Key, Node};
+
+    use super::*;
+
+    #[test]
+    fn members_that_start_late_read_the_leaders_time() {
+        let settings = Node::builder().key(Key::generate().unwrap());
+        let nodes = [(); 4].map(|()| settings.clone().build().unwrap());
+        let members = nodes.each_ref().map(|node| node.address().clone());
+        let groups = nodes.map(|node| node.start_join(1, 0, &members)).map(|it| it.wait().unwrap());
+        let agree = |group: &verbcast::Group| {
+            let mut group = group.clone();
+            thread::spawn(move || Clock::agree(&mut group).unwrap())
+        };
+        let leader = agree(&groups[0]);
+        thread::sleep(Duration::from_millis(200));
+        let (begun, others) = (Instant::now(), groups[1..].iter().map(agree).collect::<Vec<_>>());
+        let leader = leader.join().unwrap();
+        for clock in others.into_iter().map(|other| other.join().unwrap()) {
+            // No round trip can have taken longer than all of them.
+            assert!((clock.now() - leader.now()).abs() <= begun.elapsed().as_secs_f64());
+        }
+    }
+}

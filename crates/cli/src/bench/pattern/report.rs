@@ -30,7 +30,7 @@ pub struct Flow {
     pub receiver: End,
 }
 
-/// A member at one end of most slow links.
+/// A member at one end of most slow links, at least half of whose own are slow.
 #[derive(Serialize)]
 struct Suspect {
     rank: usize,
@@ -131,7 +131,10 @@ fn suspect(flows: &[Flow]) -> Option<Suspect> {
     let mut members: Vec<_> = members.into_values().collect();
     members.sort_by_key(|member| Reverse(member.slow_links));
     let (next, half) = (members.get(1)?.slow_links, slow().count() / 2);
-    members.into_iter().next().filter(|first| first.slow_links > next.max(half))
+    members.into_iter().next().filter(|first| {
+        let own = flows.iter().filter(|flow| flow.from == first.rank || flow.to == first.rank);
+        first.slow_links > next.max(half) && 2 * first.slow_links >= own.count()
+    })
 }
 
 /// A line of CSV.
@@ -174,7 +177,7 @@ impl Outcome for Report {
             out,
             "{gap}write {pattern}{both}: {members} members, {fabric}, {size}, {cpu_cores:.2} cores, {data}\n\
              each link, one way: slowest {slowest}, median {median}, fastest {fastest}\n\
-             all at a time: {total}\n{}\nthe worst links:",
+             all links together, on average: {total}\n{}\nthe worst links:",
             self.slow_text()
         )?;
         for Flow { from, to, gbit_s, slow, sender, receiver, .. } in self.flows.iter().take(WORST) {
@@ -274,8 +277,10 @@ mod tests {
     }
 
     #[test]
-    fn nobody_is_blamed_for_one_link_for_all_links_or_for_a_slower_fabric() {
+    fn nobody_is_blamed_for_a_few_links_for_all_links_or_for_a_slower_fabric() {
         assert_eq!(judge(8, None, |a, b| ("tcp", if a + b == 1 { 1.0 } else { 9.0 })), (2, None));
+        let two = |a, b| ("tcp", if a == 0 && b < 3 { 1.0 } else { 9.0 });
+        assert_eq!(judge(8, None, two), (2, None));
         assert_eq!(judge(8, Some(10.0), |_, _| ("tcp", 9.0)), (56, None));
         let mixed = |a, b| if a == 3 || b == 3 { ("tcp", 1.0) } else { ("shm", 90.0) };
         assert_eq!(judge(4, None, mixed), (0, None));
