@@ -1,8 +1,8 @@
-//! Jobs on one host, two at a time and with no setup. The MPI launchers are the real ones.
+//! Jobs under launchers, with no setup but a key across hosts. The MPI launchers are the real ones.
 
 use std::net::TcpListener;
 
-use crate::rig::{MARK, User, assert_job};
+use crate::rig::{MARK, User, assert_job, assert_job_on};
 
 fn two_jobs_at_once(launcher: &[&str]) {
     let user = User::new();
@@ -16,6 +16,26 @@ fn two_jobs_from(variables: impl Fn(usize, usize) -> String) {
     let start = |job, rank| user.start(&[], &format!("{} {MARK}={job}", variables(job, rank)));
     let jobs = [1, 2].map(|job| [2, 0, 1].map(|rank| start(job, rank)));
     jobs.into_iter().for_each(|job| assert_job(job, 3));
+}
+
+/// `launcher` is a shell command that starts three members on the hosts of `scripts/hosts`.
+fn across_hosts(launcher: &str) {
+    let (user, hosts) = (User::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/hosts"));
+    let script = format!(r#"unset VERBCAST_RENDEZVOUS; exec {launcher} "$@""#);
+    let launcher = [hosts, "--hosts", "3", "--once", "--", "sh", "-c", &script, "sh"];
+    assert_job_on("the network", [user.start(&launcher, "")], 3);
+}
+
+#[test]
+fn under_open_mpi_across_hosts() {
+    across_hosts(
+        "mpirun.openmpi --allow-run-as-root --mca plm_rsh_agent $HOSTS_AGENT --host $HOSTS",
+    );
+}
+
+#[test]
+fn under_mpich_across_hosts_with_rank_0_away_from_mpiexec() {
+    across_hosts("mpiexec.mpich -launcher ssh -launcher-exec $HOSTS_AGENT -hosts host2,host1 -n 3");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Jobs of real processes. Each member is this binary, running [`a_member_joins_its_job`].
+//! Jobs of real processes. Each member is this binary, running one of the tests in this file.
 
 mod keys;
 mod launchers;
@@ -7,7 +7,21 @@ mod settings;
 
 use std::env;
 
-use verbcast::{Group, Rank, Sum};
+use verbcast::{Address, Group, Node, Rank, Sum};
+
+/// Prints with one write, so that a launcher does not mix the lines of members.
+fn report(rank: Rank, members: &[Address]) {
+    let place = if members.iter().all(Address::is_loopback) { "loopback" } else { "the network" };
+    let line = format!("<rank {rank} of {} on {place}>", members.len());
+    println!("{line}");
+}
+
+#[test]
+fn a_member_meets_its_job() {
+    let (endpoint, rank, members) = Node::builder().meet().unwrap();
+    assert_eq!(&members[rank.index()], endpoint.address());
+    report(rank, &members);
+}
 
 /// By itself this is a job of one. It joins twice in a row, and prints what it found.
 #[test]
@@ -26,8 +40,6 @@ fn a_member_joins_its_job() {
     let mut byte = [u8::from(rank == Rank(0))];
     group.broadcast(0, &mut byte).unwrap();
     assert_eq!(byte, [1]);
-    // One write, so that a launcher does not mix it with the lines of others.
-    let line = format!("<rank {rank} of {size} on {}>", node.address().host());
-    println!("{line}");
+    report(rank, group.members());
     group.close().unwrap();
 }

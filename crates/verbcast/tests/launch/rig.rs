@@ -13,12 +13,15 @@ pub struct User {
     pub home: TempDir,
     /// A loopback address that no other test has.
     pub rendezvous: String,
+    /// The test that members run.
+    pub program: &'static str,
 }
 
 impl User {
     pub fn new() -> Self {
         let [b, c, d] = [(); 3].map(|()| fastrand::u8(1..255));
-        Self { home: TempDir::new().unwrap(), rendezvous: format!("127.{b}.{c}.{d}:19740") }
+        let rendezvous = format!("127.{b}.{c}.{d}:19740");
+        Self { home: TempDir::new().unwrap(), rendezvous, program: "a_member_joins_its_job" }
     }
 
     pub fn key_file(&self) -> PathBuf {
@@ -32,7 +35,7 @@ impl User {
             .args(["--kill-after=5", "200"])
             .args(launcher)
             .arg(env::current_exe().unwrap())
-            .args(["a_member_joins_its_job", "--exact", "--nocapture"])
+            .args([self.program, "--exact", "--nocapture"])
             .env_clear()
             .envs([("HOME", self.home.path()), ("TMPDIR", self.home.path())])
             .env("PATH", env::var_os("PATH").unwrap())
@@ -59,12 +62,17 @@ fn finish(child: Child) -> (bool, String) {
 /// Checks that these processes made up one job, which stayed on loopback.
 #[track_caller]
 pub fn assert_job(children: impl IntoIterator<Item = Child>, size: usize) {
+    assert_job_on("loopback", children, size);
+}
+
+#[track_caller]
+pub fn assert_job_on(place: &str, children: impl IntoIterator<Item = Child>, size: usize) {
     let outcomes: Vec<_> = Vec::from_iter(children).into_iter().map(finish).collect();
     let failure = outcomes.iter().find(|(passed, _)| !passed);
     assert!(failure.is_none(), "{}", failure.unwrap().1);
     let output: String = outcomes.into_iter().map(|(_, output)| output).collect();
     for rank in 0..size {
-        let line = format!("<rank {rank} of {size} on localhost>");
+        let line = format!("<rank {rank} of {size} on {place}>");
         assert_eq!(output.matches(&line).count(), 1, "{line} in {output}");
     }
 }

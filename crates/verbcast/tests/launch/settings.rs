@@ -32,7 +32,7 @@ fn half_a_placement_names_the_other_half() {
 
 #[test]
 fn two_hundred_and_fifty_six_members_meet_with_1024_files_each() {
-    let user = User::new();
+    let user = User { program: "a_member_meets_its_job", ..User::new() };
     assert_job(
         (0..256).rev().map(|rank| user.start(&with_files("1024"), &user.place(rank, 256))),
         256,

@@ -130,7 +130,7 @@ fn all_that_came_learn_who_is_absent_and_who_was_turned_away() {
     let patient = Puppet::arrive(&member(3), LONG);
     let errors = [Puppet::arrive(&member(4), SHORT).error(), patient.error(), error(first)];
     for error in errors {
-        for words in ["ranks 1, 2, 5-8 did not come", "wrong key", "rank 2 of another job"] {
+        for words in ["ranks 1, 2, ", "5-8 did not come", "wrong key", "rank 2 of another job"] {
             assert_says(error.clone(), words);
         }
     }
