@@ -178,9 +178,12 @@ impl Progress {
         let mut idle = 0;
         while idle < TURNS_TO_SLEEP {
             self.driven.store(true, Relaxed);
-            let (moved, found) = self.turn_and(idle % 64 == 63, |engine| look(engine, None));
+            let (moved, (found, paced)) =
+                self.turn_and(idle % 64 == 63, |engine| (look(engine, None), engine.is_paced()));
             if found.is_some() || left() == Some(Duration::ZERO) {
                 return found;
+            } else if paced && !moved {
+                break;
             }
             idle = if moved { 0 } else { idle + 1 };
             if idle >= if self.crowded.load(Relaxed) { 1 } else { TURNS_TO_YIELD } {
@@ -237,7 +240,8 @@ impl Progress {
             }
             self.relied_on.store(core.engine.has_sleepers(), Relaxed);
             has_transfers = core.engine.has_transfers();
-            let may_sleep = idle >= BACKGROUND_TURNS_TO_SLEEP && !stands_by && !ticks;
+            let turns_to_sleep = if core.engine.is_paced() { 1 } else { BACKGROUND_TURNS_TO_SLEEP };
+            let may_sleep = idle >= turns_to_sleep && !stands_by && !ticks;
             if may_sleep && core.engine.arm() && !core.engine.needs_owner() {
                 core.asleep = true;
                 drop(core);

@@ -1,5 +1,6 @@
 //! A link: small messages, grants and one-sided writes, the same on every fabric.
 
+mod gauge;
 mod grants;
 mod outbox;
 
@@ -7,6 +8,7 @@ use std::any::Any;
 use std::fmt;
 use std::ops::Range;
 
+pub(crate) use gauge::Gauge;
 pub use grants::{Access, Grant};
 use grants::{Granted, MAX_GRANTS};
 pub(crate) use grants::{Grants, Location, Terms};

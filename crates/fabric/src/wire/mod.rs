@@ -96,6 +96,14 @@ pub(crate) trait Wire: Send {
 
     fn speed(&self) -> Speed;
 
+    /// Fits the wire's queues to a speed that has been measured.
+    fn tune(&mut self, _speed: Speed) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Makes the next poll look for arrivals, though no poller has announced any.
+    fn nudge(&mut self) {}
+
     /// How the peer's wire finds this memory, or `None` if it cannot.
     fn locate(&mut self, hold: &Hold) -> Option<Location>;
 

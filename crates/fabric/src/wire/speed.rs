@@ -14,23 +14,29 @@ pub struct Speed {
 impl Speed {
     /// A copy between two cores.
     pub(crate) const MEMORY: Self = Self { block_s: 0.4e-6, byte_s: 0.05e-9, hop_s: 0.5e-6 };
-    /// The kernel's work on a socket, where no wire is slower.
+    /// The kernel's work on a socket, within a host.
     pub(crate) const SOCKET: Self = Self { block_s: 10e-6, byte_s: 0.25e-9, hop_s: 15e-6 };
-    /// The work of an RDMA device, where no wire is slower.
+    /// The work of an RDMA device, within a host.
     #[cfg(feature = "verbs")]
     pub(crate) const DEVICE: Self = Self { block_s: 0.3e-6, byte_s: 0.02e-9, hop_s: 2e-6 };
 
-    /// These costs on a wire that takes `byte_s` for a byte and `hop_s` to cross.
-    pub(crate) fn on_wire(self, byte_s: f64, hop_s: f64) -> Self {
-        /// A frame's head, its notice, and the headers of a packet that is not full.
+    /// A path that takes `byte_s` for a byte, and `hop_s` for a small message.
+    pub(crate) fn measured(byte_s: f64, hop_s: f64) -> Self {
+        /// A block's notice, and the headers of a packet that is not full.
         const HEADER_BYTES: f64 = 160.0;
+        /// Beyond this, the time of a hop is distance and not work.
+        const LONGEST_WORK_S: f64 = 200e-6;
+        // About a third of a hop's work is the sender's. It overlaps with the wire's.
         Self {
-            // The ends' work overlaps with the wire's, so the slower of the two counts.
-            block_s: (self.block_s * self.byte_s / byte_s.max(self.byte_s))
-                .max(HEADER_BYTES * byte_s),
-            byte_s: self.byte_s.max(byte_s),
-            hop_s: self.hop_s.max(hop_s),
+            block_s: (hop_s.min(LONGEST_WORK_S) / 3.0).max(HEADER_BYTES * byte_s),
+            byte_s,
+            hop_s,
         }
+    }
+
+    /// How many bytes the link moves in `seconds`, within limits.
+    pub(crate) fn bytes_in(self, seconds: f64, [least, most]: [usize; 2]) -> usize {
+        ((seconds / self.byte_s) as usize).clamp(least, most)
     }
 }
 

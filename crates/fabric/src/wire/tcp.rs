@@ -20,10 +20,10 @@ use crate::ring::{Epoch, Reader, Ring, Want, Writer};
 use crate::{Error, Fabric, Grant, Link, Speed};
 
 const SLOTS: u64 = 32;
-/// The kernel takes more only while less than this is unsent, so that its queues cannot undo the
-/// order of a plan, or hold control messages up.
-const UNSENT_BYTES: u32 = 128 << 10;
-const WINDOW_BYTES: usize = 512 << 10;
+/// The kernel takes more only while less than this time's worth is unsent, so that its queues
+/// cannot undo the order of a plan, or hold control messages up.
+const UNSENT_S: f64 = 0.5e-3;
+const UNSENT_BYTES: [usize; 2] = [16 << 10, 128 << 10];
 /// The most that one poll reads, and that one flush writes.
 const TURN_BYTES: usize = 2 << 20;
 const FRAMES_PER_CALL: usize = 16;
@@ -49,6 +49,8 @@ struct Frame {
 struct Tcp {
     socket: TcpStream,
     signal: Signal,
+    speed: Speed,
+    window: usize,
     frames: VecDeque<Frame>,
     /// How much of the first frame has been sent.
     sent: usize,
@@ -65,13 +67,12 @@ struct Tcp {
 unsafe impl Send for Tcp {}
 
 pub(crate) fn link(socket: TcpStream, poller: &Arc<Poller>) -> Result<Link, Error> {
-    socket
-        .set_nonblocking(true)
-        .and_then(|()| SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT_BYTES))
-        .map_err(Error::during("set up a socket"))?;
-    let wire = Tcp {
+    socket.set_nonblocking(true).map_err(Error::during("set up a socket"))?;
+    let mut wire = Tcp {
         signal: poller.watch(&[socket.as_fd()], true)?,
         socket,
+        speed: Speed::SOCKET,
+        window: 0,
         frames: VecDeque::new(),
         sent: 0,
         full: false,
@@ -79,6 +80,7 @@ pub(crate) fn link(socket: TcpStream, poller: &Arc<Poller>) -> Result<Link, Erro
         head: ([0; HEAD_BYTES], 0),
         body: None,
     };
+    wire.tune(Speed::SOCKET)?;
     Ok(Link::new(wire, Writer::new(Ring::create(SLOTS)?.0), Reader::new(Ring::create(SLOTS)?.0)))
 }
 
@@ -166,7 +168,18 @@ impl Wire for Tcp {
     }
 
     fn speed(&self) -> Speed {
-        Speed::SOCKET.on_wire(0.0, 0.0)
+        self.speed
+    }
+
+    fn tune(&mut self, speed: Speed) -> Result<(), Error> {
+        let unsent = speed.bytes_in(UNSENT_S, UNSENT_BYTES);
+        (self.speed, self.window) = (speed, 4 * unsent);
+        let socket = SockRef::from(&self.socket);
+        socket.set_tcp_notsent_lowat(unsent as u32).map_err(Error::during("set up a socket"))
+    }
+
+    fn nudge(&mut self) {
+        self.signal.raise();
     }
 
     fn locate(&mut self, _hold: &Hold) -> Option<Location> {
@@ -185,7 +198,7 @@ impl Wire for Tcp {
     }
 
     fn window(&self) -> usize {
-        WINDOW_BYTES
+        self.window
     }
 
     fn flush(&mut self, ends: &mut Ends) -> Result<(), Error> {

@@ -79,8 +79,8 @@ struct Resources {
     queues: Slab<queue::Queue>,
     /// How much of the memory budget is in use.
     charged: usize,
-    /// Every running transfer has a clone.
-    transfers: Arc<()>,
+    /// Every running transfer has a clone: of the second if a slow wire paces it.
+    transfers: [Arc<()>; 2],
 }
 
 #[inline]
@@ -106,7 +106,7 @@ impl Engine {
                 tickets: Tickets::default(),
                 queues: Slab::new(),
                 charged: 0,
-                transfers: Arc::default(),
+                transfers: Default::default(),
             },
             serials: 0,
             now: Duration::ZERO,
@@ -264,7 +264,12 @@ impl Engine {
 
     /// Whether any large payload is on its way.
     pub fn has_transfers(&self) -> bool {
-        Arc::strong_count(&self.resources.transfers) > 1
+        self.resources.transfers.iter().any(|running| Arc::strong_count(running) > 1)
+    }
+
+    /// Whether all large payloads wait for slow wires, so that spinning would gain nothing.
+    pub fn is_paced(&self) -> bool {
+        self.has_transfers() && Arc::strong_count(&self.resources.transfers[0]) == 1
     }
 
     /// How many links there are.

@@ -17,6 +17,7 @@ use super::peers::Peers;
 #[cfg(feature = "verbs")]
 use super::rails::Rails;
 use super::{Address, Config, Key, Poller};
+use crate::link::Gauge;
 use crate::wire::{shm, tcp};
 use crate::{Error, Fabric, Link, Pool, Route};
 
@@ -53,6 +54,8 @@ pub(super) enum Role<'a> {
 pub(super) struct Greeted {
     channel: Channel,
     dials: bool,
+    /// Whether the dial was for whoever listens. Such a link only serves to meet.
+    casual: bool,
     /// Its address is the one under which the link is known here.
     peer: Hello,
 }
@@ -62,6 +65,7 @@ pub(super) struct Handshake {
     hello: Hello,
     pub(super) key: Key,
     pub(super) network: Network,
+    gauge: Gauge,
     pub(super) pool: Pool,
     pub(super) poller: Arc<Poller>,
     pub(super) peers: Peers,
@@ -101,6 +105,7 @@ impl Handshake {
             hello,
             key: config.key,
             network,
+            gauge: Gauge::default(),
             pool: config.pool.map_or_else(Pool::new, Ok)?,
             poller: Poller::new()?,
             peers: Peers::default(),
@@ -144,12 +149,13 @@ impl Handshake {
             }
             Role::Listener => {}
         }
-        Ok(Greeted { channel, dials: role != Role::Listener, peer })
+        let casual = hello.seeks.is_none() && peer.seeks.is_none();
+        Ok(Greeted { channel, dials: role != Role::Listener, casual, peer })
     }
 
     /// Returns `None` if the two nodes have, or are making, another link.
     pub(super) fn finish(&self, greeted: Greeted) -> Result<Option<(Address, Link)>, Error> {
-        let Greeted { mut channel, dials, peer } = greeted;
+        let Greeted { mut channel, dials, casual, peer } = greeted;
         let claim = if !dials {
             // When dials cross, that of the lower address wins.
             let claim = self.peers.claim(&peer.address, self.hello.address < peer.address);
@@ -166,6 +172,9 @@ impl Handshake {
         };
         let Some(claim) = claim else { return Ok(None) };
         let mut link = self.link(channel, &peer, dials)?;
+        if !casual && !self.shares_host(&peer) {
+            self.gauge.tune(&mut link, dials, HANDSHAKE_TIME)?;
+        }
         link.route.host.clone_from(&self.hello.host_name);
         link.route.peer_host = peer.host_name;
         tracing::debug!(peer = %peer.address, peer.incarnation, route = %link.route, "linked");
@@ -174,8 +183,12 @@ impl Handshake {
         Ok(Some((peer.address, link)))
     }
 
+    fn shares_host(&self, peer: &Hello) -> bool {
+        peer.host.is_some() && peer.host == self.hello.host
+    }
+
     fn link(&self, mut channel: Channel, peer: &Hello, dials: bool) -> Result<Link, Error> {
-        let same_host = peer.host.is_some() && peer.host == self.hello.host;
+        let same_host = self.shares_host(peer);
         let forced = match (self.hello.forced, peer.forced) {
             (Some(fabric), Some(other)) if fabric != other => {
                 return Err(Error::Unavailable {

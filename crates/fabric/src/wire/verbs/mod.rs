@@ -29,7 +29,10 @@ use crate::ring::{Epoch, Want};
 use crate::{Error, Fabric, Speed};
 
 const SLOTS: u64 = 32;
-const WINDOW_BYTES: usize = 1 << 20;
+/// A relay's acknowledgements wait behind its own writes, so no more than this time's worth of
+/// those is in flight, besides what covers the round trip.
+const WINDOW_S: f64 = 10e-3;
+const WINDOW_BYTES: [usize; 2] = [64 << 10, 1 << 20];
 /// With this many slots unacknowledged the sender is ahead, and its messages gather in the open slot.
 const SLOTS_AHEAD: u32 = 2;
 const DRAIN_TIME: Duration = Duration::from_millis(100);
@@ -58,6 +61,7 @@ struct Verbs {
     /// Requests for which the send queue has no room yet.
     waiting: VecDeque<Request>,
     in_flight: InFlight,
+    speed: Speed,
     queued: Counts,
     sent: Counts,
     /// The credit that the peer has been told of.
@@ -156,7 +160,12 @@ impl Wire for Verbs {
     }
 
     fn speed(&self) -> Speed {
-        Speed::DEVICE
+        self.speed
+    }
+
+    fn tune(&mut self, speed: Speed) -> Result<(), Error> {
+        self.speed = speed;
+        Ok(())
     }
 
     fn locate(&mut self, hold: &Hold) -> Option<Location> {
@@ -186,11 +195,11 @@ impl Wire for Verbs {
 
     fn in_flight(&self) -> usize {
         // Short writes fill the send queue long before the window.
-        if self.waiting.len() >= SLOTS as usize { WINDOW_BYTES } else { self.in_flight.bytes }
+        if self.waiting.len() >= SLOTS as usize { usize::MAX } else { self.in_flight.bytes }
     }
 
     fn window(&self) -> usize {
-        WINDOW_BYTES
+        self.speed.bytes_in(WINDOW_S + 4.0 * self.speed.hop_s, WINDOW_BYTES)
     }
 
     fn flush(&mut self, ends: &mut Ends) -> Result<(), Error> {

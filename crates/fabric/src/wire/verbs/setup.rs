@@ -12,7 +12,7 @@ use super::{Counts, Nic, SLOTS, Verbs};
 use crate::connect::{Channel, Poller};
 use crate::ring::{Epoch, Reader, Ring, Writer};
 use crate::wire::InFlight;
-use crate::{Error, Link};
+use crate::{Error, Link, Speed};
 
 /// Every slot and every credit uses up a receive, and a lap has at most two credits of their own.
 const RECEIVES: u32 = SLOTS as u32 + 8;
@@ -110,6 +110,7 @@ pub(crate) fn link(
         peer_ring: Remote { addr: offer.ring.0, rkey: offer.ring.1 },
         waiting: VecDeque::new(),
         in_flight: InFlight::default(),
+        speed: Speed::DEVICE,
         queued: Counts::default(),
         sent: Counts::default(),
         credited: Epoch::ORIGIN,

@@ -207,7 +207,8 @@ impl Collectives {
                         starts_full: collective.starts_full(roster.rank),
                         sends_direct: false,
                     };
-                    first.state = State::Lent(Box::new(Transfer::new(job, loans, turn.resources)));
+                    first.state =
+                        State::Lent(Box::new(Transfer::new(job, loans, roster, turn.resources)));
                     continue;
                 }
                 State::Lent(transfer) => {

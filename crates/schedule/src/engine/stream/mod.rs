@@ -111,7 +111,12 @@ impl Streams {
             starts_full,
             sends_direct: starts_full && post.flags & Post::DIRECT != 0,
         };
-        self.transfers.push(Transfer::new(job, [Buffer::default().into(), output], resources));
+        self.transfers.push(Transfer::new(
+            job,
+            [Buffer::default().into(), output],
+            roster,
+            resources,
+        ));
         self.early
             .remove(&key)
             .into_iter()

@@ -7,6 +7,7 @@
 mod edge;
 mod step;
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -19,7 +20,10 @@ use super::group::{Roster, Turn};
 use super::message::{Fixed, Key, NO_GRANT, Notice, Open, Stage};
 use super::peers::Peers;
 use super::{Error, Resources};
-use crate::plan::{Place, Plan, Rank, Step};
+use crate::plan::{Cost, Place, Plan, Rank, Step};
+
+/// A wire that takes this long for a block leaves time to sleep between two.
+const PACED_STEP_S: f64 = 200e-6;
 
 /// What a transfer is to do.
 pub(super) struct Job {
@@ -46,6 +50,10 @@ pub(super) struct Transfer {
     /// The step that is next, if `has_step`.
     step: Step,
     has_step: bool,
+    /// Relaying steps whose blocks were not here in their turn, oldest first.
+    late: VecDeque<Step>,
+    /// Those that have run since, for their allocations.
+    spare: Vec<Step>,
     /// A bit for each block that is in the output, unless all were from the start.
     held: Vec<u64>,
     /// How many results have yet to reach the output.
@@ -54,7 +62,9 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    pub(super) fn new(job: Job, loans: [Loan; 2], resources: &Resources) -> Self {
+    pub(super) fn new(job: Job, loans: [Loan; 2], roster: &Roster, resources: &Resources) -> Self {
+        let Cost { byte_s, cores, .. } = roster.planner.cost;
+        let paced = cores.is_none() && byte_s * job.block_bytes as f64 >= PACED_STEP_S;
         let (mut cursor, mut step, mut edges, mut missing) = (0, Step::default(), Vec::new(), 0);
         while job.plan.next(&mut cursor, &mut step) {
             if let Some(rank) = step.result_from() {
@@ -87,9 +97,11 @@ impl Transfer {
             cursor: 0,
             step,
             has_step: false,
+            late: VecDeque::new(),
+            spare: Vec::new(),
             held,
             missing,
-            _running: resources.transfers.clone(),
+            _running: resources.transfers[usize::from(paced)].clone(),
         }
     }
 

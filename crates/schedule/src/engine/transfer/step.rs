@@ -1,5 +1,6 @@
 //! One step of a transfer: wait for its sources and sinks, fold in one pass, then send.
 
+use std::mem;
 use std::ops::Range;
 
 use smallvec::SmallVec;
@@ -12,6 +13,9 @@ use crate::engine::group::{Roster, Turn};
 use crate::engine::message::{Fixed, Folded, NO_GRANT, Notice};
 use crate::engine::peers::Peers;
 use crate::plan::{Place, Rank};
+
+/// How many relaying steps later ones may pass.
+const LATE_STEPS: usize = 16;
 
 /// How a step's value gets to one of its peers.
 struct Route {
@@ -47,21 +51,53 @@ impl Transfer {
         turn: &mut Turn<'_>,
     ) -> Result<bool, Error> {
         loop {
+            let ready = self.late.iter().position(|late| self.holds(late.block));
+            if let Some(mut late) = ready.and_then(|index| self.late.remove(index)) {
+                mem::swap(&mut self.step, &mut late);
+                let ran = self.run_step(roster, turn);
+                mem::swap(&mut self.step, &mut late);
+                if ran? {
+                    self.spare.push(late);
+                    continue;
+                }
+                self.late.insert(ready.unwrap_or_default(), late);
+                return Ok(false);
+            }
             if !self.has_step && !self.job.plan.next(&mut self.cursor, &mut self.step) {
-                return Ok(true);
+                return Ok(self.late.is_empty());
             }
             self.has_step = self.step.result_from().is_none();
-            if self.has_step {
-                let mut routes = Routes::new();
-                if !(self.has_sources() && self.route(&mut routes, roster, turn)) {
-                    return Ok(false);
-                }
-                self.provide_memory(&routes, turn)?;
-                self.fold(&routes, roster, turn.peers)?;
-                self.send(&routes, roster, turn)?;
-                self.has_step = false;
+            if !self.has_step {
+                continue;
+            } else if self.may_be_late() {
+                let spare = self.spare.pop().unwrap_or_default();
+                self.late.push_back(mem::replace(&mut self.step, spare));
+            } else if !self.run_step(roster, turn)? {
+                return Ok(false);
             }
+            self.has_step = false;
         }
+    }
+
+    /// Whether the step only relays a block that is not here yet, while a later one may be.
+    /// Waiting for it would leave the link idle, and that time never comes back.
+    fn may_be_late(&self) -> bool {
+        self.step.sources == [Place::Output]
+            && !self.holds(self.step.block)
+            && self.late.len() < LATE_STEPS
+            && self.edges.iter().filter(|edge| edge.to_hear.results != 0).nth(1).is_some()
+    }
+
+    /// Runs the step, or returns `false` if it has to wait.
+    fn run_step(&mut self, roster: &Roster, turn: &mut Turn<'_>) -> Result<bool, Error> {
+        let mut routes = Routes::new();
+        if !(self.has_sources() && self.route(&mut routes, roster, turn)) {
+            return Ok(false);
+        }
+        self.provide_memory(&routes, turn)?;
+        self.fold(&routes, roster, turn.peers)?;
+        self.send(&routes, roster, turn)?;
+        Ok(true)
     }
 
     fn index_of(&self, rank: Rank) -> usize {

@@ -1,0 +1,143 @@
+//! Measures a new link between hosts, since no interface can be trusted to know what its path gives.
+//!
+//! Each end in turn sends bursts that the other answers, or else passes. A node measures each
+//! fabric once and one link at a time, so that its own bursts do not compete.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::Link;
+use crate::{Error, Fabric, MAX_MESSAGE, Speed};
+
+/// A burst this long outlasts the credit of a shaper, and the slow start of TCP.
+const LONG_BURST: Duration = Duration::from_millis(4);
+const BURST_BYTES: [usize; 2] = [32 << 10, 4 << 20];
+const PINGS: usize = 8;
+/// How long a link waits for the measurement of another, before it makes its own.
+const TURN_TIME: Duration = Duration::from_millis(500);
+const SPIN_TIME: Duration = Duration::from_micros(200);
+
+/// A message's first byte.
+const FILLER: u8 = 0;
+const QUESTION: u8 = 1;
+const ANSWER: u8 = 2;
+const OVER: u8 = 3;
+
+/// What a node has measured.
+#[derive(Default)]
+pub(crate) struct Gauge(Mutex<Vec<(Fabric, Speed)>>);
+
+impl Gauge {
+    /// Tunes `link` to its speed. Both ends call this, and one of them `leads`.
+    pub(crate) fn tune(&self, link: &mut Link, leads: bool, within: Duration) -> Result<(), Error> {
+        let mut trial = Trial { link, deadline: Instant::now() + within };
+        if !leads {
+            trial.answer()?;
+        }
+        let (fabric, mut known) = (trial.link.fabric(), self.0.try_lock_for(TURN_TIME));
+        let speed = match known.iter().flat_map(|known| known.iter()).find(|it| it.0 == fabric) {
+            Some(&(_, speed)) => speed,
+            None => {
+                let speed = trial.measure()?;
+                tracing::debug!(%fabric, ?speed, "measured a link");
+                known.iter_mut().for_each(|known| known.push((fabric, speed)));
+                speed
+            }
+        };
+        drop(known);
+        trial.say(OVER)?;
+        if leads {
+            trial.answer()?;
+        }
+        link.wire.tune(speed)
+    }
+}
+
+struct Trial<'a> {
+    link: &'a mut Link,
+    deadline: Instant,
+}
+
+impl Trial<'_> {
+    fn until<T>(&mut self, mut look: impl FnMut(&mut Link) -> Option<T>) -> Result<T, Error> {
+        let mut moved = Instant::now();
+        loop {
+            if let Some(found) = look(self.link) {
+                return Ok(found);
+            } else if let Some(failure) = self.link.failure() {
+                return Err(failure.clone());
+            }
+            let (now, heard) = (Instant::now(), self.link.heard());
+            self.link.wire.nudge();
+            self.link.poll();
+            if now >= self.deadline {
+                return Err(Error::TimedOut);
+            } else if self.link.heard() != heard {
+                moved = now;
+            } else if now - moved < SPIN_TIME {
+                thread::yield_now();
+            } else {
+                thread::sleep(SPIN_TIME / 4);
+            }
+        }
+    }
+
+    fn say(&mut self, word: u8) -> Result<(), Error> {
+        self.link.send(&[word])?;
+        self.link.flush();
+        // The last word must not wait for the link's owner to poll.
+        self.until(|link| (!link.has_backlog() && !link.ends.outbox.writer.is_open()).then_some(()))
+    }
+
+    fn hear(&mut self) -> Result<Option<u8>, Error> {
+        let word = self.until(|link| link.peek().map(|message| message.first().copied()))?;
+        self.link.consume();
+        Ok(word)
+    }
+
+    fn answer(&mut self) -> Result<(), Error> {
+        loop {
+            match self.hear()? {
+                Some(FILLER) => {}
+                Some(QUESTION) => self.say(ANSWER)?,
+                Some(OVER) => return Ok(()),
+                _ => return Err(Error::Protocol("it is out of step in measuring the link")),
+            }
+        }
+    }
+
+    /// The time until about `bytes` have arrived and been answered.
+    fn burst(&mut self, bytes: usize) -> Result<Duration, Error> {
+        let start = Instant::now();
+        for _ in 0..bytes / MAX_MESSAGE {
+            self.until(|link| link.can_reserve(MAX_MESSAGE).then_some(()))?;
+            self.link.reserve(MAX_MESSAGE).fill(FILLER);
+        }
+        self.say(QUESTION)?;
+        self.hear()?;
+        Ok(start.elapsed())
+    }
+
+    fn measure(&mut self) -> Result<Speed, Error> {
+        let (mut round_trip, start) = (self.burst(0)?, Instant::now());
+        for _ in (1..PINGS).take_while(|_| start.elapsed() < 4 * LONG_BURST) {
+            round_trip = round_trip.min(self.burst(0)?);
+        }
+        let [mut bytes, most] = BURST_BYTES;
+        loop {
+            // The better of two, because anything else that runs can only slow a burst down.
+            let time = match self.burst(bytes)? {
+                time if time >= LONG_BURST || bytes == most => time.min(self.burst(bytes)?),
+                time => time,
+            };
+            if time >= LONG_BURST || bytes == most {
+                let sending = time.saturating_sub(round_trip).max(time / 8);
+                let byte_s = sending.as_secs_f64() / (bytes - bytes % MAX_MESSAGE) as f64;
+                return Ok(Speed::measured(byte_s, round_trip.as_secs_f64() / 2.0));
+            }
+            bytes *= 2;
+        }
+    }
+}
