@@ -1,7 +1,7 @@
 //! Reductions: element types, operators, the kernels that fold them, and the plans that say who
 //! folds what.
 //!
-//! Every member gets the same bits: elements are always combined in rank order, from the left.
+//! Every member gets the same bits: the order of a fold follows from the member list and the call.
 //!
 //! ```
 //! use verbcast_fabric::{Sink, Source, Stores};
@@ -14,45 +14,17 @@
 //! assert_eq!(sum, [11.0, 22.0]);
 //! ```
 
-mod direct;
+mod calls;
 mod element;
 mod exchange;
 mod kernel;
+mod method;
 mod operator;
+mod teams;
+mod tree;
 
+pub use calls::{allgather, allreduce, reduce, reduce_scatter};
 pub use element::{Element, Located, Number};
 pub use half::{bf16, f16};
 pub use kernel::fold;
 pub use operator::{And, Max, MaxLoc, Min, MinLoc, Operator, Or, Product, Sum, Xor, id};
-use verbcast_schedule::engine::{Collective, Method, Signature};
-use verbcast_schedule::plan::Shape;
-
-/// Up to this many members, a small allreduce is one exchange between all of them.
-const EXCHANGE_MEMBERS: u32 = 8;
-
-/// The collective that folds all members' inputs, of `len` bytes each, into every output.
-#[inline]
-pub fn allreduce<T: Element, O: Operator<T>>(len: usize) -> Collective {
-    let signature = Signature {
-        len: len as u64,
-        root: 0,
-        kind: Signature::ALLREDUCE,
-        element: (id::<T, O>() >> 24) as u8,
-        operator: id::<T, O>() as u16,
-    };
-    let method = &const {
-        Method {
-            small: |_, shape, _| match shape.members {
-                ..=EXCHANGE_MEMBERS => Box::new(exchange::Exchange(shape)),
-                _ => Box::new(direct::Direct(shape)),
-            },
-            large: |planner, shape, len| {
-                let block_bytes = direct::block_bytes(&planner.tuning, shape.members, len);
-                let blocks = len.div_ceil(block_bytes) as u64;
-                (Box::new(direct::Direct(Shape { blocks, ..shape })), block_bytes)
-            },
-            kernel: kernel::fold::<T, O>,
-        }
-    };
-    Collective { signature, method }
-}

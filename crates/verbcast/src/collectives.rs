@@ -1,9 +1,9 @@
-//! A group's collectives. All members make the same calls, in the same order.
+//! How a group's collectives start and end, and the two that fold nothing. All members make the
+//! same calls, in the same order.
 
-use verbcast_reduce::allreduce;
 use verbcast_schedule::engine::{Collective, Operands, Ticket};
 
-use crate::{Buffer, Element, Error, Group, Handle, Operator, Rank, SMALL_BYTES};
+use crate::{Buffer, Error, Group, Handle, Rank, SMALL_BYTES};
 
 impl Group {
     /// Returns once every member has called it.
@@ -13,7 +13,7 @@ impl Group {
 
     /// Starts a [`barrier`](Self::barrier).
     pub fn start_barrier(&self) -> Handle<()> {
-        self.start_owned(Ok(Collective::barrier()), Default::default(), drop)
+        self.start_owned(Collective::barrier(), Default::default(), drop)
     }
 
     /// Copies the root's `data` into every other member's. All pass the same length.
@@ -61,46 +61,7 @@ impl Group {
     /// ```
     pub fn start_broadcast(&self, root: impl Into<Rank>, data: Buffer) -> Handle<Buffer> {
         let collective = Collective::broadcast(root.into(), data.len());
-        self.start_owned(Ok(collective), [Buffer::default(), data], |[_, data]| data)
-    }
-
-    /// Combines all members' inputs, element by element and in rank order, into every output.
-    /// All members get the same bits.
-    ///
-    /// Above 8 KiB slices are copied through the pool; [`allreduce_buffers`](Self::allreduce_buffers)
-    /// are not.
-    pub fn allreduce<T: Element, O: Operator<T>>(
-        &self,
-        _operator: O,
-        input: &[T],
-        output: &mut [T],
-    ) -> Result<(), Error> {
-        let (input, output) = (bytemuck::cast_slice(input), bytemuck::cast_slice_mut(output));
-        check_lens::<T>(input, output)?;
-        self.run_on_slices(&allreduce::<T, O>(output.len()), input, output)
-    }
-
-    /// [`allreduce`](Self::allreduce) without copying, on buffers of `T`s. The input is not
-    /// changed. If the group fails while a stalled peer could still touch them, both are left empty.
-    pub fn allreduce_buffers<T: Element, O: Operator<T>>(
-        &self,
-        _operator: O,
-        input: &mut Buffer,
-        output: &mut Buffer,
-    ) -> Result<(), Error> {
-        check_lens::<T>(input, output)?;
-        self.run_on_buffers(&allreduce::<T, O>(output.len()), input, output)
-    }
-
-    /// Starts an [`allreduce`](Self::allreduce). The handle gives input and output back.
-    pub fn start_allreduce<T: Element, O: Operator<T>>(
-        &self,
-        _operator: O,
-        input: Buffer,
-        output: Buffer,
-    ) -> Handle<(Buffer, Buffer)> {
-        let collective = check_lens::<T>(&input, &output).map(|()| allreduce::<T, O>(output.len()));
-        self.start_owned(collective, [input, output], Into::into)
+        self.start_owned(collective, [Buffer::default(), data], |[_, data]| data)
     }
 
     /// Every collective starts here. Only a caller that is about to block `spins`.
@@ -119,21 +80,19 @@ impl Group {
         )
     }
 
-    fn start_owned<T: 'static>(
+    pub(crate) fn start_owned<T: 'static>(
         &self,
-        collective: Result<Collective, Error>,
+        collective: Collective,
         mut buffers: [Buffer; 2],
         wrap: fn([Buffer; 2]) -> T,
     ) -> Handle<T> {
         let [input, output] = &mut buffers;
-        match collective.and_then(|collective| {
-            Ok(self.start(&collective, Operands::Buffers(input, output), false)?)
-        }) {
+        match self.start(&collective, Operands::Buffers(input, output), false) {
             Ok(None) => Handle::ready(wrap(buffers)),
             Ok(Some(ticket)) => Handle::running(&self.scope, self.name, ticket, move |outcome| {
                 outcome.buffers.map(wrap)
             }),
-            Err(error) => Handle::refused(error, self.name, Some(wrap(buffers))),
+            Err(error) => Handle::refused(*error, self.name, Some(wrap(buffers))),
         }
     }
 
@@ -151,7 +110,7 @@ impl Group {
     }
 
     #[inline(always)]
-    fn run_on_buffers(
+    pub(crate) fn run_on_buffers(
         &self,
         collective: &Collective,
         input: &mut Buffer,
@@ -164,13 +123,13 @@ impl Group {
     }
 
     #[inline(always)]
-    fn run_on_slices(
+    pub(crate) fn run_on_slices(
         &self,
         collective: &Collective,
         input: &[u8],
         output: &mut [u8],
     ) -> Result<(), Error> {
-        if output.len() > SMALL_BYTES {
+        if collective.len > SMALL_BYTES {
             self.run_on_copies(*collective, None, input, output)?;
         } else if let Some(ticket) =
             self.start(collective, Operands::Slices(input, output), true)?
@@ -189,34 +148,22 @@ impl Group {
         input: &[u8],
         output: &mut [u8],
     ) -> Result<(), Error> {
-        let (pool, full) =
-            (self.scope.progress.endpoint.pool(), collective.starts_full(self.rank()));
+        let (pool, rank) = (self.scope.progress.endpoint.pool(), self.rank());
         let (mut input_copy, mut output_copy) = Default::default();
         if let Some(ticket) = queued {
             self.finish(ticket, &mut input_copy, &mut output_copy)?;
         } else {
             input_copy = pool.copy_of(input)?;
-            output_copy = if full { pool.copy_of(output)? } else { pool.recycled(output.len())? };
+            if collective.reads_output(rank) {
+                output_copy = pool.copy_of(output)?;
+            } else if collective.writes_output(rank) {
+                output_copy = pool.recycled(output.len())?;
+            }
             self.run_on_buffers(&collective, &mut input_copy, &mut output_copy)?;
         }
-        if !full {
+        if collective.writes_output(rank) {
             output.copy_from_slice(&output_copy);
         }
         Ok(())
     }
-}
-
-#[inline]
-fn check_lens<T>(input: &[u8], output: &[u8]) -> Result<(), Error> {
-    if input.len() == output.len() && input.len().is_multiple_of(size_of::<T>()) {
-        return Ok(());
-    }
-    Err(unequal(input.len(), output.len(), size_of::<T>()))
-}
-
-#[cold]
-fn unequal(input: usize, output: usize, element: usize) -> Error {
-    Error::Invalid(format!(
-        "the input has {input} bytes and the output {output}; they must be equal, and whole elements of {element}"
-    ))
 }

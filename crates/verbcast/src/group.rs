@@ -39,6 +39,13 @@ impl GroupOptions {
     pub fn own_buffers(self, own_buffers: bool) -> Self {
         Self { own_buffers, ..self }
     }
+
+    /// Takes from `tuning` what is not set.
+    pub(crate) fn or(&self, tuning: Tuning) -> Self {
+        let (schedule, block_size) =
+            (self.schedule.or(Some(tuning.schedule)), self.block_size.or(tuning.block_bytes));
+        Self { schedule, block_size, ..self.clone() }
+    }
 }
 
 /// One member's view of a group.
@@ -53,7 +60,7 @@ pub struct Group {
     rank: Rank,
     members: Arc<[Address]>,
     node: Node,
-    tuning: Tuning,
+    pub(crate) tuning: Tuning,
 }
 
 impl Group {
@@ -63,15 +70,9 @@ impl Group {
         members: &[Address],
         options: &GroupOptions,
     ) -> Handle<Self> {
-        let tuning = Tuning {
-            schedule: options.schedule.unwrap_or(node.tuning.schedule),
-            block_bytes: options.block_size.or(node.tuning.block_bytes),
-        };
-        match node
-            .scope
-            .progress
-            .with(|engine| engine.join(name, members, tuning, options.own_buffers))
-        {
+        let GroupOptions { schedule, block_size, own_buffers } = options.or(node.tuning);
+        let tuning = Tuning { schedule: schedule.unwrap_or_default(), block_bytes: block_size };
+        match node.scope.progress.with(|engine| engine.join(name, members, tuning, own_buffers)) {
             Err(error) => Handle::refused(error, name, None),
             Ok(Joining { group: id, rank, ticket }) => {
                 let scope = node.scope.owning(Inbox::Group(id));

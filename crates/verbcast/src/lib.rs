@@ -33,6 +33,8 @@ mod message;
 mod node;
 mod progress;
 mod queue;
+mod reductions;
+mod split;
 mod waking;
 
 pub use builder::{NodeBuilder, parse_seconds, parse_size};

@@ -44,9 +44,12 @@ pub enum FaultKind {
     /// A step stores to the input.
     #[error("the input is a sink")]
     InputStored,
-    /// A step of a broadcast reads the input, which only reductions have.
-    #[error("a broadcast has no input: the root's blocks are in its output")]
+    /// A step reads an input that the goal does not give it.
+    #[error("there is no such input: a broadcast has none, and an allgather one share")]
     NoInput,
+    /// A step stores to an output that the goal does not give it.
+    #[error("this member has no output for the block")]
+    NoOutput,
     /// A block of the output is stored twice, or at the root of a broadcast.
     #[error("the output already has this block")]
     StoredTwice,

@@ -3,7 +3,7 @@
 //! The run keeps the engine's rules. Each member takes its steps in order. Receiving a result never
 //! holds a member up: the block is in its output once the sender's step has run, and a step that
 //! reads the output waits for that. Partials travel in order between each two members, with room
-//! for one in each direction. A step waits for all its sources and consumes them, then waits for
+//! for one in each direction, or for the rounds of the plan's [`lead`](Plan::lead). A step waits for all its sources and consumes them, then waits for
 //! room at all its sinks. Each block has a scratch of its own.
 //!
 //! [`FaultKind`] lists what the checker rules out.
@@ -66,6 +66,18 @@ pub enum Goal {
         /// Whether a member's input and output are the same memory.
         in_place: bool,
     },
+    /// Likewise, for the root's output alone.
+    Reduce {
+        /// Whether the root's input and output are the same memory.
+        in_place: bool,
+    },
+    /// Likewise, for each member's share: the blocks are dealt out in equal runs, in rank order.
+    ReduceScatter {
+        /// Whether a member's input and output are the same memory.
+        in_place: bool,
+    },
+    /// Every member's output holds each member's input in that member's share.
+    Allgather,
 }
 
 /// Checks that the plans which `plan` makes for all `members` reach `goal` together.
@@ -92,7 +104,10 @@ pub fn check(
     pairing::results(&script)?;
     pairing::partials(&script)?;
     let in_rank_order = Run::new(&script).finish()?;
-    if goal == (Goal::Allreduce { in_place: true }) {
+    if let Goal::Allreduce { in_place: true }
+    | Goal::Reduce { in_place: true }
+    | Goal::ReduceScatter { in_place: true } = goal
+    {
         in_place::hazards(&script)?;
     }
     Ok(Report::new(&script, in_rank_order))

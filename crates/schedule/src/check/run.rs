@@ -3,7 +3,7 @@
 //! Nothing that one member does can disable another's step, so all interleavings end alike and
 //! one run stands for them all.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use super::script::{Line, Script};
 use super::value::{Ranks, Value, Values};
@@ -31,8 +31,8 @@ pub(super) struct Run<'a> {
     output: Vec<Option<Value>>,
     /// By cell.
     scratch: Vec<Option<Value>>,
-    /// The unconsumed partial, by sender and receiver.
-    partials: HashMap<(Rank, Rank), Value>,
+    /// The unconsumed partials and the room for them, by sender and receiver.
+    partials: HashMap<(Rank, Rank), (VecDeque<Value>, usize)>,
     /// For a barrier, whom each member has heard from.
     heard: Vec<Ranks>,
 }
@@ -45,7 +45,7 @@ impl<'a> Run<'a> {
             Goal::Broadcast => output[script.cell(script.root, 0)..][..script.blocks as usize]
                 .fill(Some(Value::input(script.root))),
             Goal::Barrier => heard.extend(script.ranks().map(Ranks::only)),
-            Goal::Allreduce { .. } => {}
+            _ => {}
         }
         Self {
             script,
@@ -108,7 +108,12 @@ impl<'a> Run<'a> {
                 let store = self.script.store(line.rank, line.block);
                 store.and_then(|store| store.result_from).expect("only a result can be late")
             }),
-            Place::Peer(peer) => self.partials.get(&(peer, line.rank)).copied().ok_or(peer),
+            Place::Peer(peer) => self
+                .partials
+                .get(&(peer, line.rank))
+                .and_then(|it| it.0.front())
+                .copied()
+                .ok_or(peer),
         }
     }
 
@@ -124,7 +129,7 @@ impl<'a> Run<'a> {
             let value = self.read(line, source)?;
             folded = Some(folded.map_or(value, |left| self.values.fold(left, value)));
             if let Place::Peer(peer) = source {
-                self.partials.remove(&(peer, line.rank));
+                self.partials.entry((peer, line.rank)).and_modify(|it| _ = it.0.pop_front());
                 self.hear(line.rank, value);
                 self.wake(peer, line.rank);
             }
@@ -138,7 +143,7 @@ impl<'a> Run<'a> {
         for &sink in &sinks[*ready..] {
             if let Place::Peer(peer) = sink
                 && !line.sends_result
-                && self.partials.contains_key(&(rank, peer))
+                && self.partials.get(&(rank, peer)).is_some_and(|(sent, room)| sent.len() == *room)
             {
                 return Err(peer);
             }
@@ -155,7 +160,10 @@ impl<'a> Run<'a> {
                         self.output[script.cell(peer, line.block)] = Some(value);
                         self.hear(peer, value);
                     } else {
-                        self.partials.insert((rank, peer), value);
+                        let edge = self.partials.entry((rank, peer));
+                        edge.or_insert_with(|| (VecDeque::new(), script.room(rank, peer)))
+                            .0
+                            .push_back(value);
                     }
                     self.wake(peer, rank);
                 }
@@ -186,16 +194,18 @@ impl<'a> Run<'a> {
         };
         if script.goal == Goal::Barrier {
             return complete(&self.heard[rank.index()]);
+        } else if !script.has_output(rank, block) {
+            return Ok(());
         }
         let value = self.output[script.cell(rank, block)].ok_or(FaultKind::NeverStored)?;
         let facts = self.values.facts(value);
         if let Some(repeated) = facts.repeated {
             return Err(FaultKind::ContributorRepeated(repeated));
         }
-        // A broadcast has one contributor, so without repeats the value is the root's.
-        if script.goal != Goal::Broadcast {
+        // A broadcast or an allgather has one contributor, so without repeats the value is its own.
+        if !matches!(script.goal, Goal::Broadcast | Goal::Allgather) {
             complete(&facts.contributors)?;
-            if self.output[script.cell(Rank(0), block)] != Some(value) {
+            if self.output[script.cell(Rank(0), block)].is_some_and(|first| first != value) {
                 return Err(FaultKind::FoldDiffers);
             }
         }

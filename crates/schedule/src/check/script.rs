@@ -37,6 +37,8 @@ pub(super) struct Script {
     places: Vec<Place>,
     /// For each cell, the line that stores its output.
     stores: Vec<Option<usize>>,
+    /// Each member's [`Plan::lead`].
+    leads: Vec<u64>,
 }
 
 impl Script {
@@ -56,12 +58,14 @@ impl Script {
             starts: vec![0],
             places: Vec::new(),
             stores: Vec::new(),
+            leads: Vec::new(),
         };
         script.stores = vec![None; script.cells()];
         let allowance = (script.cells().max(1) as u64).saturating_mul(STEP_ALLOWANCE);
         let mut step = Step::default();
         for rank in script.ranks() {
             let plan = plan(Shape { members, rank, root, blocks });
+            script.leads.push(plan.lead());
             let mut scratch_stored = vec![false; blocks as usize];
             let (mut cursor, mut taken, mut round) = (0, 0, 0);
             while plan.next(&mut cursor, &mut step) {
@@ -89,7 +93,9 @@ impl Script {
         let scratch = &mut scratch[step.block as usize];
         for source in &step.sources {
             match source {
-                Place::Input if self.goal == Goal::Broadcast => return Err(FaultKind::NoInput),
+                Place::Input if !self.has_input(rank, step.block) => {
+                    return Err(FaultKind::NoInput);
+                }
                 Place::Output if !self.can_read(rank, step) => {
                     return Err(FaultKind::ForwardedEarly);
                 }
@@ -100,6 +106,9 @@ impl Script {
         for sink in &step.sinks {
             match sink {
                 Place::Input => return Err(FaultKind::InputStored),
+                Place::Output if !self.has_output(rank, step.block) => {
+                    return Err(FaultKind::NoOutput);
+                }
                 Place::Output => {
                     let cell = self.cell(rank, step.block);
                     let earlier = self.stores[cell].replace(self.lines.len());
@@ -155,6 +164,33 @@ impl Script {
             Some(store) => store.result_from.is_none() || store.round < step.round,
             None => self.starts_with_output(rank),
         }
+    }
+
+    /// Whose share a block is in.
+    pub fn owner(&self, block: u64) -> Rank {
+        Rank((block / self.blocks.div_ceil(self.members.into())) as u32)
+    }
+
+    fn has_input(&self, rank: Rank, block: u64) -> bool {
+        self.goal != Goal::Broadcast && (self.goal != Goal::Allgather || self.owner(block) == rank)
+    }
+
+    pub fn has_output(&self, rank: Rank, block: u64) -> bool {
+        match self.goal {
+            Goal::Reduce { .. } => rank == self.root,
+            Goal::ReduceScatter { .. } => rank == self.owner(block),
+            _ => true,
+        }
+    }
+
+    /// How many unfolded partials from `from` find room at `to`.
+    pub fn room(&self, from: Rank, to: Rank) -> usize {
+        let folds = |line: &&Line| {
+            line.result_from.is_none() && self.sources(line).contains(&Place::Peer(from))
+        };
+        let mut rounds = self.lines_of(to).iter().filter(folds).map(|line| line.round);
+        let end = rounds.next().unwrap_or(0).saturating_add(self.leads[to.index()]);
+        1 + rounds.take_while(|&round| round < end).count()
     }
 
     pub fn starts_with_output(&self, rank: Rank) -> bool {

@@ -87,12 +87,14 @@ fixed! {
         read_input: Grant,
         /// Whether the sender needs a [`Stage`] for its partials.
         stages: u32,
+        /// Where in the vector the input and the output start.
+        starts: [u64; 2],
     }
     /// Grants a few blocks of memory for partials.
     4 Stage {
         key: Key,
         grant: Grant,
-        spare: u32,
+        blocks: u32,
     }
     /// A block is ready. The epoch word of this message vouches for its bytes.
     5 Notice {

@@ -51,11 +51,7 @@ impl Engine {
             members: members.iter().map(|address| Member::new(self.peers.know(address))).collect(),
             planner: Planner {
                 tuning,
-                hosts: Hosts::new(
-                    members
-                        .iter()
-                        .map(|it| it.to_string().rsplit_once(':').map(|it| it.0.to_owned())),
-                ),
+                hosts: Hosts::new(members.iter().map(Address::host)),
                 cost: Cost::default(),
             },
             joining: Some(self.resources.settings.join_timeout),
@@ -154,11 +150,11 @@ impl Engine {
         spins: u32,
     ) -> Result<Option<Ticket>, Box<Error>> {
         let group = group_mut(&mut self.groups, id)?;
-        let (signature, len) = (&collective.signature, operands.as_slices().1.len());
-        assert_eq!(signature.len, len as u64, "the signature is not that of the output");
+        let ((input, output), roster) = (operands.as_slices(), &group.roster);
         group.check_running()?;
-        group.roster.check_rank(Rank(signature.root))?;
-        group.roster.planner.tuning.check_len(len)?;
+        roster.check_rank(collective.root)?;
+        collective.check(roster.rank, roster.len(), [input.len(), output.len()])?;
+        roster.planner.tuning.check_len(collective.len)?;
         let (peers, resources) = (&mut self.peers, &mut self.resources);
         match group.collectives.start(
             collective,

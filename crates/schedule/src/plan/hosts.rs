@@ -36,6 +36,11 @@ impl Hosts {
         self.host_of[rank.index()]
     }
 
+    /// The members of each host, in rank order.
+    pub fn members(&self) -> &[Vec<Rank>] {
+        &self.members
+    }
+
     /// How many lower ranks there are on a member's host.
     fn index_of(&self, rank: Rank) -> usize {
         self.members[self.of(rank) as usize].partition_point(|&other| other < rank)

@@ -79,6 +79,8 @@ pub struct Step {
     pub sources: Vec<Place>,
     /// Where the value goes.
     pub sinks: Vec<Place>,
+    /// Whether peers get a result even though this member does not keep it.
+    pub delivers: bool,
 }
 
 impl Step {
@@ -91,7 +93,7 @@ impl Step {
         sources: impl IntoIterator<Item = Place>,
         sinks: impl IntoIterator<Item = Place>,
     ) {
-        (self.round, self.block) = (round, block);
+        (self.round, self.block, self.delivers) = (round, block, false);
         self.sources.clear();
         self.sources.extend(sources);
         self.sinks.clear();
@@ -108,11 +110,11 @@ impl Step {
         }
     }
 
-    /// Whether the peers among the sinks get a result: the step copies from the output, or
-    /// stores to it. Otherwise they get a partial.
+    /// Whether the peers among the sinks get a result: the step copies from the output, stores
+    /// to it, or delivers. Otherwise they get a partial.
     #[inline]
     pub fn sends_result(&self) -> bool {
-        self.sources == [Place::Output] || self.sinks.contains(&Place::Output)
+        self.sources == [Place::Output] || self.sinks.contains(&Place::Output) || self.delivers
     }
 }
 
@@ -123,4 +125,10 @@ pub trait Plan: Send {
     /// Stores the step at `cursor` in `step` and moves the cursor past it, or returns `false` at
     /// the end. What a cursor other than 0 means is the plan's own business.
     fn next(&self, cursor: &mut u64, step: &mut Step) -> bool;
+
+    /// For how many rounds a peer's partials must find room before this member folds the first.
+    /// With 0 there is room for one partial.
+    fn lead(&self) -> u64 {
+        0
+    }
 }

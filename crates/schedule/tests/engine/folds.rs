@@ -1,7 +1,7 @@
 //! Plans that fold, with an operator for which any other order gives another result.
 
 use verbcast_fabric::{Sink, Source, Stores};
-use verbcast_schedule::engine::{Collective, Method, Signature};
+use verbcast_schedule::engine::{Collective, Kind, Method};
 use verbcast_schedule::plan::Place::{self, Input, Output, Scratch};
 use verbcast_schedule::plan::{Plan, Rank, Shape, Step};
 
@@ -31,7 +31,13 @@ struct Listed(Vec<Step>);
 
 impl Listed {
     fn push(&mut self, block: u64, sources: &[Place], sinks: &[Place]) {
-        self.0.push(Step { round: 0, block, sources: sources.into(), sinks: sinks.into() });
+        self.0.push(Step {
+            round: 0,
+            block,
+            sources: sources.into(),
+            sinks: sinks.into(),
+            delivers: false,
+        });
     }
 }
 
@@ -106,12 +112,15 @@ fn gather(shape: Shape) -> Box<dyn Plan> {
 macro_rules! method {
     ($plan:ident) => {
         Method {
-            small: |_, shape, _| $plan(shape),
-            large: |planner, shape, len| {
-                let block_bytes = planner.choose(shape.members, len).block_bytes;
-                ($plan(Shape { blocks: len.div_ceil(block_bytes) as u64, ..shape }), block_bytes)
+            small: |_, _, shape| $plan(shape),
+            large: |planner, call, shape| {
+                let block_bytes = planner.choose(shape.members, call.len).block_bytes;
+                let layout = call.layout(shape.members).in_blocks(block_bytes);
+                ($plan(Shape { blocks: layout.blocks(), ..shape }), layout)
             },
             kernel,
+            element_bytes: 1,
+            commutative: false,
         }
     };
 }
@@ -120,9 +129,7 @@ pub static METHODS: [Method; 3] = [method!(direct), method!(ring), method!(gathe
 
 /// An allreduce by one of [`METHODS`], for two members or more.
 pub fn allreduce(method: usize, len: usize) -> Collective {
-    let (kind, operator) = (Signature::ALLREDUCE, method as u16);
-    let signature = Signature { len: len as u64, root: 0, kind, element: 0, operator };
-    Collective { signature, method: &METHODS[method] }
+    Collective { fold: method as u32, ..Collective::new(Kind::Allreduce, len, &METHODS[method]) }
 }
 
 #[test]

@@ -19,15 +19,15 @@ fn disagree(usual: impl Fn(usize) -> Collective, odd: impl Fn(usize) -> Collecti
             (world.random.usize(..members), Vec::new(), Vec::new());
         for me in world.shuffled(members) {
             let call = if me == outsider { odd(outsider) } else { usual(outsider) };
-            let data = vec![me as u8; call.signature.len as usize];
-            calls.extend([world.start(group[me], call, [&data, &data]), world.barrier(group[me])]);
-            made.push((me, call.signature));
+            let data = vec![me as u8; call.len];
+            let input = if call.in_place { &[][..] } else { &data };
+            calls.extend([world.start(group[me], call, [input, &data]), world.barrier(group[me])]);
+            made.push((me, call.root.index()));
             world.steps(5);
         }
         let outcomes = world.wait_within(Duration::from_secs(1), calls);
-        for (pair, (me, signature)) in outcomes.chunks(2).zip(made) {
+        for (pair, (me, root)) in outcomes.chunks(2).zip(made) {
             let [_, output] = pair[0].buffers.as_ref().expect("the buffers come back");
-            let root = signature.root as usize;
             if pair[0].error.is_none() {
                 assert_eq!(me == outsider, root == outsider, "it agreed with its root");
                 assert!(output.iter().all(|&byte| byte == root as u8));

@@ -24,7 +24,7 @@ pub fn steps(plan: &dyn Plan) -> impl Iterator<Item = Step> {
 }
 
 pub fn step(round: u64, block: u64, sources: &[Place], sinks: &[Place]) -> Step {
-    Step { round, block, sources: sources.to_vec(), sinks: sinks.to_vec() }
+    Step { round, block, sources: sources.to_vec(), sinks: sinks.to_vec(), delivers: false }
 }
 
 pub fn peer(rank: u32) -> Place {

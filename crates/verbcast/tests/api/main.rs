@@ -41,6 +41,7 @@ mod offers;
 mod pattern;
 mod progress;
 mod queues;
+mod reductions;
 mod refusals;
 mod rig;
 mod sizes;

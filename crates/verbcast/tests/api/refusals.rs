@@ -45,7 +45,7 @@ fn a_refused_call_hands_its_buffers_back_and_the_group_goes_on(rig: &Rig) {
             let (mut input, mut output) = handle.wait().unwrap_err().buffers.unwrap();
             assert_invalid(
                 group.allreduce_buffers::<f32, _>(Sum, &mut input, &mut output),
-                "equal",
+                if a == b { "whole elements" } else { "they must have" },
             );
             pattern::check(&input, 2, a);
             pattern::check(&output, 3, b);

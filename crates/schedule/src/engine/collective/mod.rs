@@ -1,19 +1,22 @@
 //! A group's collectives. They run one at a time, in the order that they were started.
 
 mod call;
+mod kind;
 mod lane;
+mod program;
 mod small;
 
 use std::collections::VecDeque;
 use std::mem;
 use std::time::Duration;
 
-use call::History;
-pub(super) use call::{BROADCAST, Call};
-pub use call::{Collective, Kernel, Method, Signature};
+pub(super) use call::Call;
+use call::{History, Signature};
+pub(super) use kind::BROADCAST;
+pub use kind::{Collective, Kernel, Kind, Method};
 pub(super) use lane::Lane;
-use small::{Program, Run};
-use verbcast_fabric::{Buffer, Loan, Sink};
+use small::{Attempt, Small};
+use verbcast_fabric::{Buffer, Loan};
 
 use super::group::{Roster, Turn};
 use super::message::{Control, Fixed, GroupControl, Key, Open, grants_in};
@@ -22,8 +25,6 @@ use super::transfer::{Job, Transfer};
 use super::{Error, Outcome, Resources, SMALL_BYTES};
 use crate::plan::{Rank, Shape};
 
-/// How many compiled plans a group keeps.
-const PROGRAMS: usize = 64;
 /// How often a call that waits tells the other members what it is.
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -58,62 +59,10 @@ pub(super) struct Collectives {
     waiting: (u64, Duration),
 }
 
-/// What small collectives keep between calls.
-#[derive(Default)]
-struct Small {
-    /// By the signature, with its length rounded up to a power of two. Newest last.
-    programs: Vec<((u64, usize), Program)>,
-    /// Scratch and spare.
-    memory: Vec<u8>,
-}
-
-/// A small collective, and how far it has come.
-struct Attempt<'a> {
-    sequence: u64,
-    call: Call,
-    method: &'static Method,
-    input: &'a [u8],
-    output: &'a mut [u8],
-    next: &'a mut usize,
-}
-
-fn shape(signature: &Signature, roster: &Roster) -> Shape {
-    Shape { members: roster.len(), rank: roster.rank, root: Rank(signature.root), blocks: 1 }
-}
-
-impl Small {
-    #[inline(always)]
-    fn run(
-        &mut self,
-        attempt: Attempt<'_>,
-        spins: u32,
-        roster: &mut Roster,
-        peers: &mut Peers,
-    ) -> Result<bool, Error> {
-        let Attempt { sequence, call, method, input, output, next } = attempt;
-        let (key, len) = ((call.shape_key, output.len().next_power_of_two()), output.len());
-        let known = self.programs.iter().rposition(|(known, _)| *known == key);
-        let index = known.unwrap_or_else(|| self.compile(call, method, roster));
-        if self.memory.len() < 2 * len {
-            self.memory.resize(2 * len, 0);
-        }
-        let (scratch, spare) = self.memory[..2 * len].split_at_mut(len);
-        let sinks = [output, scratch, spare].map(Sink::from);
-        let mut run =
-            Run { sequence, call, kernel: method.kernel, input: input.into(), sinks, spins };
-        self.programs[index].1.run(next, &mut run, roster, peers)
-    }
-
-    #[cold]
-    fn compile(&mut self, call: Call, method: &Method, roster: &Roster) -> usize {
-        if self.programs.len() == PROGRAMS {
-            self.programs.remove(0);
-        }
-        let len = (call.len as usize).next_power_of_two();
-        let plan = (method.small)(&roster.planner, shape(&call.signature(), roster), len);
-        self.programs.push(((call.shape_key, len), Program::compile(&*plan)));
-        self.programs.len() - 1
-    }
+/// The shape with one block for each share.
+fn shape(collective: &Collective, roster: &Roster) -> Shape {
+    let (members, root) = (roster.len(), collective.root);
+    Shape { members, rank: roster.rank, root, blocks: collective.shares(members).into() }
 }
 
 impl Collectives {
@@ -133,18 +82,11 @@ impl Collectives {
         peers: &mut Peers,
         resources: &mut Resources,
     ) -> Result<Option<usize>, Error> {
-        let (sequence, call) = self.history.next(collective.signature);
+        let (sequence, call) = self.history.next(collective.signature());
         let mut next = 0;
-        if self.queue.is_empty() && collective.signature.len <= SMALL_BYTES as u64 {
+        if self.queue.is_empty() && collective.len <= SMALL_BYTES {
             let (input, output) = operands.as_slices();
-            let attempt = Attempt {
-                sequence,
-                call,
-                method: collective.method,
-                input,
-                output,
-                next: &mut next,
-            };
+            let attempt = Attempt { sequence, call, collective, input, output, next: &mut next };
             if self.small.run(attempt, spins, roster, peers)? {
                 return Ok(None);
             }
@@ -156,7 +98,7 @@ impl Collectives {
     }
 
     pub(super) fn enqueue(&mut self, collective: Collective, ticket: usize, buffers: [Buffer; 2]) {
-        let (sequence, call) = self.history.next(collective.signature);
+        let (sequence, call) = self.history.next(collective.signature());
         self.queue.push_back(Queued {
             sequence,
             call,
@@ -183,27 +125,29 @@ impl Collectives {
         while let Some(first) = self.queue.front_mut() {
             let Queued { sequence, call, collective, .. } = *first;
             let finished = match &mut first.state {
-                State::Owned([input, output], next) if output.len() <= SMALL_BYTES => {
+                State::Owned([input, output], next) if collective.len <= SMALL_BYTES => {
                     let before = *next;
                     let attempt =
-                        Attempt { sequence, call, method: collective.method, input, output, next };
+                        Attempt { sequence, call, collective: &collective, input, output, next };
                     let finished = self.small.run(attempt, 0, roster, turn.peers)?;
                     turn.moved |= *next != before;
                     finished
                 }
                 State::Owned(buffers, _) => {
                     let loans = mem::take(buffers).map(Loan::from);
-                    let len = loans[1].len();
-                    let shape = shape(&collective.signature, roster);
-                    let (plan, block_bytes) =
-                        (collective.method.large)(&roster.planner, shape, len);
+                    let shape = shape(&collective, roster);
+                    let (plan, layout) =
+                        (collective.method.large)(&roster.planner, &collective, shape);
                     let job = Job {
                         key: Key::collective(sequence),
                         call,
                         plan,
                         kernel: collective.method.kernel,
-                        len,
-                        block_bytes,
+                        layout,
+                        starts: collective
+                            .extents(roster.rank, roster.len())
+                            .map(|extent| extent.start),
+                        in_place: collective.in_place,
                         starts_full: collective.starts_full(roster.rank),
                         sends_direct: false,
                     };

@@ -1,143 +1,158 @@
-//! Runs a plan on one small block, straight through the rings.
+//! Runs a small collective straight through the rings.
 //!
-//! The plan is compiled once into instructions that each involve at most one peer. They work on
-//! the caller's own slices, and read a peer's block where it lies in the ring.
+//! Its compiled plan works on the caller's own slices, and reads a peer's block where it lies in
+//! the ring.
 
 use verbcast_fabric::{Link, Sink, Source, Stores};
 
-use super::{Call, Kernel};
+use super::program::{Combine, Instruction, Local, Program};
+use super::{Call, Collective, Kernel, shape};
 use crate::engine::Error;
 use crate::engine::group::Roster;
 use crate::engine::message::{Data, Fixed, HEAD_BYTES, Open, head_of};
 use crate::engine::peers::Peers;
-use crate::plan::{Place, Plan, Rank, Step};
+use crate::plan::Rank;
 
-/// Local memory. All but the input can be stored to.
-#[derive(Clone, Copy, PartialEq)]
-enum Local {
-    Output,
-    Scratch,
-    /// Holds a fold that is not finished, or has no local sink.
-    Spare,
-    Input,
+/// How many compiled plans a group keeps.
+const PROGRAMS: usize = 64;
+
+/// What small collectives keep between calls.
+#[derive(Default)]
+pub(super) struct Small {
+    /// By the signature, with its length rounded up to a power of two. Newest last.
+    programs: Vec<((u64, usize), Program)>,
+    /// Scratch and spare.
+    memory: Vec<u8>,
 }
 
-#[derive(Clone, Copy)]
-enum Instruction {
-    Send { from: Local, to: Rank },
-    Receive { from: Rank, then: Combine, to: Local },
-    Local { from: Local, then: Combine, to: Local },
-}
-
-/// What happens to a value before it is stored.
-#[derive(Clone, Copy)]
-enum Combine {
-    Copy,
-    /// It is folded in after this one.
-    After(Local),
-    /// It is folded in before this one.
-    Before(Local),
-}
-
-pub(super) struct Program(Box<[Instruction]>);
-
-/// One call's use of a program.
-pub(super) struct Run<'a> {
+/// A small collective, and how far it has come.
+pub(super) struct Attempt<'a> {
     pub(super) sequence: u64,
     pub(super) call: Call,
-    pub(super) kernel: Kernel,
-    pub(super) input: Source<'a>,
+    pub(super) collective: &'a Collective,
+    pub(super) input: &'a [u8],
+    pub(super) output: &'a mut [u8],
+    /// The next instruction.
+    pub(super) next: &'a mut usize,
+}
+
+/// One call's use of a program. Its views are of the block at hand.
+struct Run<'a> {
+    sequence: u64,
+    call: Call,
+    kernel: Kernel,
+    input: Source<'a>,
     /// Output, scratch and spare.
-    pub(super) sinks: [Sink<'a>; 3],
+    sinks: [Sink<'a>; 3],
     /// How many more times to look at a link before giving up for now.
-    pub(super) spins: u32,
+    spins: u32,
 }
 
-fn local(place: Place) -> Result<Local, Rank> {
-    match place {
-        Place::Input => Ok(Local::Input),
-        Place::Output => Ok(Local::Output),
-        Place::Scratch => Ok(Local::Scratch),
-        Place::Peer(rank) => Err(rank),
-    }
-}
-
-impl Program {
-    pub(super) fn compile(plan: &dyn Plan) -> Self {
-        let (mut cursor, mut step, mut code) = (0, Step::default(), Vec::new());
-        while plan.next(&mut cursor, &mut step) {
-            let last = step.sinks.iter().find_map(|&sink| local(sink).ok()).unwrap_or(Local::Spare);
-            let value = Self::compile_fold(&step.sources, last, &mut code);
-            code.extend(step.sinks.iter().filter_map(|&sink| match local(sink) {
-                Ok(to) if to == value => None,
-                Ok(to) => Some(Instruction::Local { from: value, then: Combine::Copy, to }),
-                Err(to) => Some(Instruction::Send { from: value, to }),
-            }));
-        }
-        Self(code.into())
-    }
-
-    /// Folds pairwise, from the left, with the last fold storing to `last`. Returns where the
-    /// value is then.
-    fn compile_fold(sources: &[Place], last: Local, code: &mut Vec<Instruction>) -> Local {
-        let mut value = local(sources[0]);
-        for (index, &source) in sources.iter().enumerate().skip(1) {
-            let to = if index + 1 == sources.len() { last } else { Local::Spare };
-            match (value, local(source)) {
-                (Ok(left), Ok(from)) => {
-                    code.push(Instruction::Local { from, then: Combine::After(left), to })
-                }
-                (Ok(left), Err(from)) => {
-                    code.push(Instruction::Receive { from, then: Combine::After(left), to })
-                }
-                (Err(from), Ok(right)) => {
-                    code.push(Instruction::Receive { from, then: Combine::Before(right), to })
-                }
-                (Err(first), Err(from)) => code.extend([
-                    Instruction::Receive { from: first, then: Combine::Copy, to: Local::Spare },
-                    Instruction::Receive { from, then: Combine::After(Local::Spare), to },
-                ]),
-            }
-            value = Ok(to);
-        }
-        value.unwrap_or_else(|from| {
-            code.push(Instruction::Receive { from, then: Combine::Copy, to: last });
-            last
-        })
-    }
-
-    /// Runs from instruction `*next` on. Returns whether it reached the end.
+impl Small {
+    /// Returns whether the collective has ended.
     #[inline(always)]
     pub(super) fn run(
-        &self,
-        next: &mut usize,
-        run: &mut Run<'_>,
+        &mut self,
+        attempt: Attempt<'_>,
+        spins: u32,
         roster: &mut Roster,
         peers: &mut Peers,
     ) -> Result<bool, Error> {
-        while let Some(&instruction) = self.0.get(*next) {
+        let Attempt { sequence, call, collective, input, output, next } = attempt;
+        let (key, len) = ((call.shape_key, collective.len.next_power_of_two()), collective.len);
+        let known = self.programs.iter().rposition(|(known, _)| *known == key);
+        let index = known.unwrap_or_else(|| self.compile(key, *collective, roster));
+        if self.memory.len() < 2 * len {
+            self.memory.resize(2 * len, 0);
+        }
+        let (scratch, spare) = self.memory[..2 * len].split_at_mut(len);
+        let sinks = [output, scratch, spare].map(Sink::from);
+        let input = if collective.in_place { sinks[0].source() } else { input.into() };
+        let mut run = Run { sequence, call, kernel: collective.method.kernel, input, sinks, spins };
+        let program = &self.programs[index].1;
+        match collective.shares(roster.len()) {
+            1 => run.follow(program, next, |_, _| true, roster, peers),
+            _ => run.follow_in_shares(program, next, *collective, roster, peers),
+        }
+    }
+
+    #[cold]
+    fn compile(&mut self, key: (u64, usize), collective: Collective, roster: &Roster) -> usize {
+        if self.programs.len() == PROGRAMS {
+            self.programs.remove(0);
+        }
+        let shape = shape(&collective, roster);
+        let plan = (collective.method.small)(&roster.planner, &collective, shape);
+        self.programs.push((key, Program::compile(&*plan)));
+        self.programs.len() - 1
+    }
+}
+
+impl<'a> Run<'a> {
+    /// Runs from instruction `*next` on, and returns whether it reached the end. `focus` sets the
+    /// views to a block, or says that it is to be left out.
+    #[inline(always)]
+    fn follow(
+        &mut self,
+        program: &Program,
+        next: &mut usize,
+        focus: impl Fn(&mut Self, u32) -> bool,
+        roster: &mut Roster,
+        peers: &mut Peers,
+    ) -> Result<bool, Error> {
+        while let Some(&(instruction, block)) = program.0.get(*next) {
             let stalled_on = match instruction {
+                _ if !focus(self, block) => None,
                 Instruction::Send { from, to } => {
-                    (!run.send(from, to, roster, peers)?).then_some(to)
+                    (!self.send(from, to, roster, peers)?).then_some(to)
                 }
                 Instruction::Receive { from, then, to } => {
-                    (!run.receive(from, then, to, roster, peers)?).then_some(from)
+                    (!self.receive(from, then, to, roster, peers)?).then_some(from)
                 }
                 Instruction::Local { from, then, to } => {
-                    run.store(run.source(from), then, to)?;
+                    self.store(self.source(from), then, to)?;
                     None
                 }
             };
             if let Some(rank) = stalled_on {
-                return roster.await_member(rank, Some(run.sequence), peers).map(|()| false);
+                return roster.await_member(rank, Some(self.sequence), peers).map(|()| false);
             }
             *next += 1;
         }
         Ok(true)
     }
-}
 
-impl<'a> Run<'a> {
+    /// Empty shares are left out, which keeps a call within its credit in any group.
+    #[inline(never)]
+    fn follow_in_shares(
+        mut self,
+        program: &Program,
+        next: &mut usize,
+        collective: Collective,
+        roster: &mut Roster,
+        peers: &mut Peers,
+    ) -> Result<bool, Error> {
+        let (layout, input, [output, scratch, spare]) =
+            (collective.layout(roster.len()), self.input, self.sinks);
+        let starts = collective.extents(roster.rank, roster.len()).map(|extent| extent.start);
+        let focus = |run: &mut Self, block: u32| {
+            let share = layout.share(block as usize);
+            let from = |start| share.start.wrapping_sub(start)..share.end.wrapping_sub(start);
+            // A plan never uses an input or an output that lacks the share.
+            let spare = spare.slice(from(0)).unwrap_or(spare);
+            run.input = input.slice(from(starts[0])).unwrap_or(spare.source());
+            let kept = [output.slice(from(starts[1])), scratch.slice(from(0)), None];
+            run.sinks = kept.map(|sink| sink.unwrap_or(spare));
+            !share.is_empty()
+        };
+        self.follow(program, next, focus, roster, peers)
+    }
+
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.source(Local::Spare).len()
+    }
+
     #[inline(always)]
     fn source(&self, place: Local) -> Source<'a> {
         if place == Local::Input { self.input } else { self.sink(place).source() }
@@ -234,7 +249,7 @@ impl<'a> Run<'a> {
             }
             link.consume();
         }
-        if let Some(credit) = member.calls.consumed(self.call.len as usize)
+        if let Some(credit) = member.calls.consumed(self.len())
             && let Some(link) = roster.sending(from, peers)
         {
             credit.send(link, roster.channel, 0);
@@ -253,9 +268,7 @@ impl<'a> Run<'a> {
         from: Rank,
     ) -> Result<(), Error> {
         match Data::parse(message) {
-            Some((data, block))
-                if data.call == self.call && block.len() as u64 == self.call.len =>
-            {
+            Some((data, block)) if data.call == self.call && block.len() == self.len() => {
                 self.store(block.into(), then, to)
             }
             _ => Err(unexpected(message, self.call, me, from)),

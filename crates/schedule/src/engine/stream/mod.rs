@@ -27,7 +27,7 @@ use super::message::{Key, Open, Post};
 use super::peers::Peers;
 use super::transfer::{Job, Transfer};
 use super::{Cause, Error, Resources};
-use crate::plan::{Plan, Rank, Schedule, Shape};
+use crate::plan::{Layout, Plan, Rank, Schedule, Shape};
 
 /// The streams between this member and one other.
 #[derive(Default)]
@@ -91,8 +91,8 @@ impl Streams {
         output: Loan,
         resources: &Resources,
     ) -> Result<(), Error> {
-        let (len, block_bytes) = (post.len as usize, post.block_bytes as usize);
-        let (blocks, starts_full) = (len.div_ceil(block_bytes) as u64, root == roster.rank);
+        let layout = Layout::new(post.len as usize, 1, 1).in_blocks(post.block_bytes as usize);
+        let (blocks, starts_full) = (layout.blocks(), root == roster.rank);
         let plan: Box<dyn Plan> = match post.flags & Post::DIRECT {
             0 => roster.planner.broadcast(
                 Schedule::ALL[post.schedule as usize],
@@ -106,8 +106,9 @@ impl Streams {
             call: Call::zeroed(),
             plan,
             kernel: BROADCAST.kernel,
-            len,
-            block_bytes,
+            layout,
+            starts: [0; 2],
+            in_place: false,
             starts_full,
             sends_direct: starts_full && post.flags & Post::DIRECT != 0,
         };

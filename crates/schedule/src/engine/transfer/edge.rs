@@ -8,8 +8,9 @@ use crate::engine::Error;
 use crate::engine::message::{NO_GRANT, Open};
 use crate::plan::Rank;
 
-/// How many staged partials may be on their way along one edge.
+/// A stage holds at least this many partials, and those of this many more rounds than the plan needs.
 pub(super) const STAGE_BLOCKS: u64 = 4;
+pub(super) const SPARE_ROUNDS: u64 = 2;
 
 /// How a block travels. The sender chooses, and says so in its notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,8 +60,12 @@ pub(super) struct Edge {
     /// Where the peer's staged partials land, and how many of them have been folded.
     pub(super) stage: Option<Loan>,
     pub(super) stage_folded: u64,
+    /// How many blocks that stage holds, and the round in which the first is folded.
+    pub(super) stage_blocks: u64,
+    pub(super) first_fold: Option<u64>,
     /// The peer's stage, how many partials were sent there, and how many of those it has folded.
     pub(super) their_stage: Option<Grant>,
+    pub(super) their_stage_blocks: u64,
     pub(super) staged: u64,
     pub(super) staged_folded: u64,
     /// Where computed partials wait to be sent, if the peer's stage cannot be mapped.
@@ -72,7 +77,7 @@ impl Edge {
     pub(super) fn open(
         &mut self,
         mut open: Open,
-        [input, output]: &[Loan; 2],
+        [input, output]: [&Loan; 2],
         link: &mut Link,
     ) -> Result<Open, Error> {
         if self.to_hear.results != 0 {

@@ -12,15 +12,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub(super) use edge::Via;
-use edge::{Edge, STAGE_BLOCKS};
-use verbcast_fabric::{Access, Frozen, Loan, Stores};
+use edge::{Edge, SPARE_ROUNDS, STAGE_BLOCKS};
+use verbcast_fabric::{Access, Frozen, Loan, Sink, Source, Stores};
 
 use super::collective::{Call, Kernel};
 use super::group::{Roster, Turn};
 use super::message::{Fixed, Key, NO_GRANT, Notice, Open, Stage};
 use super::peers::Peers;
 use super::{Error, Resources};
-use crate::plan::{Cost, Place, Plan, Rank, Step};
+use crate::plan::{Cost, Layout, Place, Plan, Rank, Step};
 
 /// A wire that takes this long for a block leaves time to sleep between two.
 const PACED_STEP_S: f64 = 200e-6;
@@ -31,8 +31,11 @@ pub(super) struct Job {
     pub(super) call: Call,
     pub(super) plan: Box<dyn Plan>,
     pub(super) kernel: Kernel,
-    pub(super) len: usize,
-    pub(super) block_bytes: usize,
+    pub(super) layout: Layout,
+    /// Where in the vector the input and the output start.
+    pub(super) starts: [usize; 2],
+    /// Whether the output serves as the input too.
+    pub(super) in_place: bool,
     /// Whether the output holds the payload from the start.
     pub(super) starts_full: bool,
     /// Whether this member sends to one other, and nobody else takes part.
@@ -64,16 +67,22 @@ pub(super) struct Transfer {
 impl Transfer {
     pub(super) fn new(job: Job, loans: [Loan; 2], roster: &Roster, resources: &Resources) -> Self {
         let Cost { byte_s, cores, .. } = roster.planner.cost;
-        let paced = cores.is_none() && byte_s * job.block_bytes as f64 >= PACED_STEP_S;
+        let paced = cores.is_none() && byte_s * job.layout.block_bytes() as f64 >= PACED_STEP_S;
         let (mut cursor, mut step, mut edges, mut missing) = (0, Step::default(), Vec::new(), 0);
+        let lead = job.plan.lead();
         while job.plan.next(&mut cursor, &mut step) {
             if let Some(rank) = step.result_from() {
                 edge_to(&mut edges, rank).to_hear.results += 1;
                 missing += 1;
                 continue;
             }
-            peers_in(&step.sources)
-                .for_each(|rank| edge_to(&mut edges, rank).to_hear.partials += 1);
+            for rank in peers_in(&step.sources) {
+                let edge = edge_to(&mut edges, rank);
+                let since = step.round.saturating_sub(*edge.first_fold.get_or_insert(step.round));
+                let leads = lead != 0 && since < lead + SPARE_ROUNDS;
+                edge.stage_blocks += u64::from(leads || edge.stage_blocks < STAGE_BLOCKS);
+                edge.to_hear.partials += 1;
+            }
             for rank in peers_in(&step.sinks) {
                 let edge = edge_to(&mut edges, rank);
                 if step.sends_result() {
@@ -85,10 +94,7 @@ impl Transfer {
             }
         }
         let held =
-            vec![
-                0;
-                if job.starts_full { 0 } else { job.len.div_ceil(job.block_bytes).div_ceil(64) }
-            ];
+            vec![0; if job.starts_full { 0 } else { job.layout.blocks().div_ceil(64) as usize }];
         Self {
             job,
             loans,
@@ -138,7 +144,10 @@ impl Transfer {
     }
 
     pub(super) fn on_stage(&mut self, from: Rank, stage: Stage) -> Result<(), Error> {
-        self.edge(from)?.their_stage = Some(stage.grant);
+        let edge = self.edge(from)?;
+        // The peer's word sizes memory here, so it counts for no more than will be sent.
+        edge.their_stage_blocks = edge.to_send.partials.min(stage.blocks.into());
+        edge.their_stage = Some(stage.grant);
         Ok(())
     }
 
@@ -149,7 +158,7 @@ impl Transfer {
 
     pub(super) fn on_notice(&mut self, from: Rank, notice: Notice) -> Result<(), Error> {
         let unexpected = || Error::protocol(from, "it sent a block that the plan does not have");
-        let inside = notice.block < self.job.len.div_ceil(self.job.block_bytes) as u64;
+        let inside = notice.block < self.job.layout.blocks();
         let via = *Via::ALL.get(notice.via as usize).filter(|_| inside).ok_or_else(unexpected)?;
         let edge = self.edge(from)?;
         let due = match via {
@@ -184,13 +193,33 @@ impl Transfer {
         }
     }
 
-    fn range(&self, block: u64) -> Range<usize> {
-        let start = block as usize * self.job.block_bytes;
-        start..self.job.len.min(start + self.job.block_bytes)
+    /// A block's bytes in memory that holds the vector from `start` on. If that memory lacks the
+    /// block, the range is one that no memory has.
+    fn range(&self, block: u64, start: usize) -> Range<usize> {
+        let Range { start: first, end } = self.job.layout.block(block);
+        first.wrapping_sub(start)..end.wrapping_sub(start)
+    }
+
+    /// The memory of a local place, and where in the vector it starts.
+    fn loan(&self, place: Place) -> Option<(&Loan, usize)> {
+        match place {
+            Place::Input => Some((&self.loans[usize::from(self.job.in_place)], self.job.starts[0])),
+            Place::Output => Some((&self.loans[1], self.job.starts[1])),
+            Place::Scratch => Some((self.scratch.as_ref()?, 0)),
+            Place::Peer(_) => None,
+        }
+    }
+
+    fn source(&self, place: Place, block: u64) -> Option<Source<'_>> {
+        self.loan(place).and_then(|(loan, start)| loan.source(self.range(block, start)))
+    }
+
+    fn sink(&self, place: Place, block: u64) -> Option<Sink<'_>> {
+        self.loan(place).and_then(|(loan, start)| loan.sink(self.range(block, start)))
     }
 
     fn stores(&self) -> Stores {
-        Stores::for_len(self.job.len)
+        Stores::for_len(self.job.layout.bytes())
     }
 
     /// Does what can be done now. Returns whether the transfer is over and its loans are idle.
@@ -219,7 +248,8 @@ impl Transfer {
     }
 
     fn open_edges(&mut self, roster: &mut Roster, turn: &mut Turn<'_>) -> Result<(), Error> {
-        let Job { key, call, block_bytes, .. } = self.job;
+        let Job { key, call, layout, starts, in_place, .. } = self.job;
+        let loans = [&self.loans[usize::from(in_place)], &self.loans[1]];
         for edge in &mut self.edges {
             if edge.mine.is_none()
                 && roster.reach(edge.rank, turn.peers)?
@@ -232,21 +262,26 @@ impl Transfer {
                     read_output: NO_GRANT,
                     read_input: NO_GRANT,
                     stages: 0,
+                    starts: starts.map(|start| start as u64),
                 };
-                edge.open(bare, &self.loans, link)?.send(link, roster.channel, 0);
+                edge.open(bare, loans, link)?.send(link, roster.channel, 0);
                 turn.moved = true;
             }
             if edge.stage.is_none()
                 && edge.theirs.is_some_and(|theirs| theirs.stages != 0)
                 && let Some(link) = roster.sending(edge.rank, turn.peers)
             {
-                let stage =
-                    Loan::from(turn.resources.pool.recycled(STAGE_BLOCKS as usize * block_bytes)?);
-                Stage { key, grant: link.grant(&stage, Access::Write)?, spare: 0 }.send(
-                    link,
-                    roster.channel,
-                    0,
+                let stage = Loan::from(
+                    turn.resources
+                        .pool
+                        .recycled(edge.stage_blocks as usize * layout.block_bytes())?,
                 );
+                Stage {
+                    key,
+                    grant: link.grant(&stage, Access::Write)?,
+                    blocks: edge.stage_blocks as u32,
+                }
+                .send(link, roster.channel, 0);
                 edge.stage = Some(stage);
             }
         }
@@ -261,20 +296,20 @@ impl Transfer {
                     turn.again = true;
                     return Ok(());
                 }
-                let (Edge { rank, theirs, .. }, range) = (&self.edges[index], self.range(block));
-                let (rank, link) = (*rank, roster.mapping(*rank, turn.peers));
-                let source = link
-                    .zip(*theirs)
-                    .and_then(|(link, theirs)| link.map(theirs.read_output, range.clone()));
+                let Edge { rank, theirs, .. } = self.edges[index];
+                let source =
+                    roster.mapping(rank, turn.peers).zip(theirs).and_then(|(link, theirs)| {
+                        link.map(theirs.read_output, self.range(block, theirs.starts[1] as usize))
+                    });
                 let both =
-                    self.loans[1].sink(range.clone()).zip(source).filter(|_| !self.holds(block));
+                    self.sink(Place::Output, block).zip(source).filter(|_| !self.holds(block));
                 let (sink, source) = both.ok_or_else(|| {
                     Error::protocol(rank, "it offered a block that cannot be copied")
                 })?;
                 sink.store_from(source, self.stores());
+                (turn.allowance, turn.moved) = (turn.allowance.saturating_sub(source.len()), true);
                 self.edges[index].fetches.pop_front();
                 self.arrived(rank, block)?;
-                (turn.allowance, turn.moved) = (turn.allowance.saturating_sub(range.len()), true);
             }
         }
         Ok(())

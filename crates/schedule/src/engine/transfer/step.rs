@@ -4,9 +4,9 @@ use std::mem;
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use verbcast_fabric::{Grant, Loan, Sink, Source};
+use verbcast_fabric::{Grant, Sink, Source};
 
-use super::edge::{Edge, STAGE_BLOCKS, Via};
+use super::edge::{Edge, Via};
 use super::{Transfer, peers_in};
 use crate::engine::Error;
 use crate::engine::group::{Roster, Turn};
@@ -35,10 +35,17 @@ enum Carrier {
 
 #[derive(Clone, Copy)]
 enum Origin {
-    /// One of the transfer's loans.
-    Loan(usize),
+    /// The transfer's own memory.
+    Local(Place),
     /// The edge's outgoing stage, at the same offset as in the peer's.
     Outgoing,
+}
+
+impl Route {
+    /// Whether it carries a result that this member does not keep, and no mapping takes.
+    fn needs_scratch(&self) -> bool {
+        matches!(self.carrier, Carrier::Link(.., Origin::Local(Place::Scratch)))
+    }
 }
 
 type Routes = SmallVec<[Route; 2]>;
@@ -104,10 +111,10 @@ impl Transfer {
         self.edges.partition_point(|edge| edge.rank < rank)
     }
 
-    /// Where the `count`th staged partial of an edge lies in the stage.
-    fn stage_range(&self, count: u64) -> Range<usize> {
-        let start = (count % STAGE_BLOCKS) as usize * self.job.block_bytes;
-        start..start + self.range(self.step.block).len()
+    /// Where the `count`th staged partial of an edge lies in a stage of so many `blocks`.
+    fn stage_range(&self, count: u64, blocks: u64) -> Range<usize> {
+        let start = (count % blocks) as usize * self.job.layout.block_bytes();
+        start..start + self.range(self.step.block, 0).len()
     }
 
     fn has_sources(&self) -> bool {
@@ -120,7 +127,7 @@ impl Transfer {
 
     /// Chooses the routes, or returns `false` if a sink is not ready.
     fn route(&self, routes: &mut Routes, roster: &Roster, turn: &mut Turn<'_>) -> bool {
-        let (step, range) = (&self.step, self.range(self.step.block));
+        let step = &self.step;
         for rank in peers_in(&step.sinks) {
             let index = self.index_of(rank);
             let edge = &self.edges[index];
@@ -145,14 +152,29 @@ impl Transfer {
                 {
                     (Via::Fetched, Carrier::Peer)
                 }
-                (_, true) => (Via::Written, carrier(theirs.write, range.clone(), Origin::Loan(1))),
+                (_, true) => {
+                    let range = self.range(step.block, theirs.starts[1] as usize);
+                    let kept = if step.delivers { Place::Scratch } else { Place::Output };
+                    (Via::Written, carrier(theirs.write, range, Origin::Local(kept)))
+                }
                 ([Place::Input], _) if mine.read_input != NO_GRANT => (Via::InPlace, Carrier::Peer),
                 (sources, _) => {
-                    let has_room = edge.staged.saturating_sub(edge.staged_folded) < STAGE_BLOCKS;
+                    let has_room =
+                        edge.staged.saturating_sub(edge.staged_folded) < edge.their_stage_blocks;
                     let Some(stage) = edge.their_stage.filter(|_| has_room) else { return false };
-                    let origin =
-                        if sources == [Place::Input] { Origin::Loan(0) } else { Origin::Outgoing };
-                    (Via::Staged, carrier(stage, self.stage_range(edge.staged), origin))
+                    let origin = if sources == [Place::Input] {
+                        Origin::Local(Place::Input)
+                    } else {
+                        Origin::Outgoing
+                    };
+                    (
+                        Via::Staged,
+                        carrier(
+                            stage,
+                            self.stage_range(edge.staged, edge.their_stage_blocks),
+                            origin,
+                        ),
+                    )
                 }
             };
             routes.push(Route { edge: index, via, carrier });
@@ -163,27 +185,20 @@ impl Transfer {
 
     fn provide_memory(&mut self, routes: &Routes, turn: &Turn<'_>) -> Result<(), Error> {
         let pool = &turn.resources.pool;
-        if self.scratch.is_none() && self.step.sinks.contains(&Place::Scratch) {
-            self.scratch = Some(pool.recycled(self.job.len)?.into());
+        if self.scratch.is_none()
+            && (self.step.sinks.contains(&Place::Scratch)
+                || routes.iter().any(Route::needs_scratch))
+        {
+            self.scratch = Some(pool.recycled(self.job.layout.bytes())?.into());
         }
         for route in routes {
-            if let (Carrier::Link(.., Origin::Outgoing), outgoing @ None) =
-                (&route.carrier, &mut self.edges[route.edge].outgoing)
-            {
-                *outgoing =
-                    Some(pool.recycled(STAGE_BLOCKS as usize * self.job.block_bytes)?.into());
+            let edge = &mut self.edges[route.edge];
+            if let (Carrier::Link(.., Origin::Outgoing), None) = (&route.carrier, &edge.outgoing) {
+                let len = edge.their_stage_blocks as usize * self.job.layout.block_bytes();
+                edge.outgoing = Some(pool.recycled(len)?.into());
             }
         }
         Ok(())
-    }
-
-    fn loan(&self, place: Place) -> Option<&Loan> {
-        match place {
-            Place::Input => Some(&self.loans[0]),
-            Place::Output => Some(&self.loans[1]),
-            Place::Scratch => self.scratch.as_ref(),
-            Place::Peer(_) => None,
-        }
     }
 
     /// The partial that is next on `edge`, if it is the step's block and can be read.
@@ -194,23 +209,26 @@ impl Transfer {
         peers: &'a Peers,
     ) -> Option<Source<'a>> {
         match *edge.partials.front().filter(|(block, _)| *block == self.step.block)? {
-            (_, Via::Staged) => edge.stage.as_ref()?.source(self.stage_range(edge.stage_folded)),
+            (_, Via::Staged) => {
+                edge.stage.as_ref()?.source(self.stage_range(edge.stage_folded, edge.stage_blocks))
+            }
             (block, _) => {
-                roster.mapping(edge.rank, peers)?.map(edge.theirs?.read_input, self.range(block))
+                let (link, theirs) = (roster.mapping(edge.rank, peers)?, edge.theirs?);
+                link.map(theirs.read_input, self.range(block, theirs.starts[0] as usize))
             }
         }
     }
 
     /// Folds the sources into every sink that is memory of this host.
     fn fold(&self, routes: &Routes, roster: &Roster, peers: &Peers) -> Result<(), Error> {
-        let range = self.range(self.step.block);
+        let (block, range) = (self.step.block, self.range(self.step.block, 0));
         let unfit =
             || Error::Invalid(format!("the plan's step does not fit its buffers: {:?}", self.step));
         let mut sinks = SmallVec::<[Sink<'_>; 4]>::new();
-        for &place in self.step.sinks.iter().filter(|place| !matches!(place, Place::Peer(_))) {
-            sinks.push(
-                self.loan(place).and_then(|loan| loan.sink(range.clone())).ok_or_else(unfit)?,
-            );
+        let kept = self.step.sinks.iter().filter(|place| !matches!(place, Place::Peer(_)));
+        for &place in kept.chain(routes.iter().any(Route::needs_scratch).then_some(&Place::Scratch))
+        {
+            sinks.push(self.sink(place, block).ok_or_else(unfit)?);
         }
         for Route { edge, carrier, .. } in routes {
             let edge = &self.edges[*edge];
@@ -236,10 +254,7 @@ impl Transfer {
                         || Error::protocol(rank, "its partial is not the one that the plan has"),
                     )?
                 }
-                _ => self
-                    .loan(place)
-                    .and_then(|loan| loan.source(range.clone()))
-                    .ok_or_else(unfit)?,
+                _ => self.source(place, block).ok_or_else(unfit)?,
             });
         }
         match sources[..] {
@@ -251,7 +266,7 @@ impl Transfer {
 
     /// After the fold: writes and notices, and word that the partials are used up.
     fn send(&mut self, routes: &Routes, roster: &Roster, turn: &mut Turn<'_>) -> Result<(), Error> {
-        let (key, block, range) = (self.job.key, self.step.block, self.range(self.step.block));
+        let (key, block, range) = (self.job.key, self.step.block, self.range(self.step.block, 0));
         if self.step.sinks.contains(&Place::Output) {
             self.hold(block);
         }
@@ -268,22 +283,23 @@ impl Transfer {
             }
         }
         for Route { edge, via, carrier } in routes {
-            let edge = &mut self.edges[*edge];
+            let (index, edge) = (*edge, &self.edges[*edge]);
             let link =
                 roster.sending(edge.rank, turn.peers).ok_or(Error::Left { rank: edge.rank })?;
             if let Carrier::Link(grant, at, origin) = *carrier {
-                let written = match (origin, &edge.outgoing) {
-                    (Origin::Loan(index), _) => {
-                        link.write(&self.loans[index], range.clone(), grant, at)
+                let from = match origin {
+                    Origin::Local(place) => {
+                        self.loan(place).map(|(loan, start)| (loan, self.range(block, start)))
                     }
-                    (Origin::Outgoing, Some(outgoing)) => {
-                        link.write(outgoing, at..at + range.len(), grant, at)
+                    Origin::Outgoing => {
+                        edge.outgoing.as_ref().map(|loan| (loan, at..at + range.len()))
                     }
-                    (Origin::Outgoing, None) => Err(verbcast_fabric::Error::BadGrant),
                 };
-                written
-                    .map_err(|_| Error::protocol(edge.rank, "its grant does not cover a block"))?;
+                from.and_then(|(loan, range)| link.write(loan, range, grant, at).ok()).ok_or_else(
+                    || Error::protocol(edge.rank, "its grant does not cover a block"),
+                )?;
             }
+            let edge = &mut self.edges[index];
             match via {
                 Via::Written | Via::Fetched => edge.to_send.results -= 1,
                 Via::Staged | Via::InPlace => edge.to_send.partials -= 1,

@@ -1,0 +1,176 @@
+//! The plan of every reduction, and of the allgather: up the tree of teams, and down it.
+//!
+//! Each block has an owner, who acts for the whole group. Partials rise to it through one agent
+//! for each team, and the result comes down through the same agents. With a single team this is
+//! the direct algorithm, and on shared memory one pass that loads all inputs and stores all
+//! outputs. Owners take equal runs of the blocks, so all links carry the least that they can.
+
+use verbcast_schedule::engine::Kind;
+use verbcast_schedule::plan::{Place, Plan, Rank, Shape, Step};
+
+use crate::teams::{Teams, agent};
+
+/// All of an owner's blocks go the same way, one in each round, so the plan is a table of one
+/// round. Each level runs a round behind the one that feeds it, which keeps the links busy.
+pub(crate) struct Tree {
+    table: Vec<Entry>,
+    /// The sources and sinks of all entries.
+    places: Vec<Place>,
+    blocks: u64,
+    blocks_per_owner: u64,
+}
+
+struct Entry {
+    /// How many rounds it runs behind the first level.
+    delay: u64,
+    /// Orders a round: sends go first, and each member starts with another peer.
+    turn: usize,
+    /// Counts the owners.
+    owner: u64,
+    /// Where its sources start, where its sinks do, and where those end.
+    places: [usize; 3],
+    delivers: bool,
+}
+
+impl Tree {
+    pub(crate) fn new(kind: Kind, teams: &Teams, owners: &[Rank], shape: Shape) -> Self {
+        let blocks_per_owner = shape.blocks.div_ceil(owners.len() as u64).max(1);
+        let (table, places) = Default::default();
+        let mut plan = Self { table, places, blocks: shape.blocks, blocks_per_owner };
+        let mut place_of = vec![0; teams.order.len()];
+        teams.order.iter().enumerate().for_each(|(place, rank)| place_of[rank.index()] = place);
+        let mut route = Route { teams, agents: Vec::new(), owner: 0, plan: &mut plan };
+        for (owner, rank) in (0..shape.blocks.div_ceil(blocks_per_owner)).zip(owners) {
+            route.start(owner, place_of[rank.index()]);
+            route.add(kind, shape.root);
+        }
+        plan.table.sort_by_key(|entry| (entry.delay, entry.turn));
+        plan
+    }
+}
+
+/// One member's part in the way that one owner's blocks take.
+struct Route<'a> {
+    teams: &'a Teams,
+    /// The agent of each team on the member's path, and last the member itself.
+    agents: Vec<usize>,
+    owner: u64,
+    plan: &'a mut Tree,
+}
+
+impl<'a> Route<'a> {
+    fn start(&mut self, owner: u64, place: usize) {
+        self.owner = owner;
+        self.agents.clear();
+        self.agents.push(place);
+        for (level, parts) in self.teams.path.iter().enumerate() {
+            let own = parts.partition_point(|part| part.end <= self.teams.place);
+            self.agents.push(agent(&parts[own], self.agents[level]));
+        }
+    }
+
+    fn peer(&self, place: usize) -> Place {
+        Place::Peer(self.teams.order[place])
+    }
+
+    /// The agents of the parts of a team that this member acts for, with `None` for itself.
+    fn parts(&self, level: usize) -> impl Iterator<Item = Option<Place>> + Clone + use<'a> {
+        let Teams { order, place, path, .. } = self.teams;
+        let agents = path[level].iter().map(move |part| agent(part, *place));
+        agents.map(move |agent| (agent != *place).then(|| Place::Peer(order[agent])))
+    }
+
+    fn push(
+        &mut self,
+        delay: usize,
+        sources: impl IntoIterator<Item = Place>,
+        sinks: impl IntoIterator<Item = Place>,
+    ) -> &mut Entry {
+        let (Tree { table, places, .. }, members) = (&mut *self.plan, self.teams.order.len());
+        let start = places.len();
+        places.extend(sources);
+        let middle = places.len();
+        places.extend(sinks);
+        let turn = match places[start..] {
+            [Place::Input, Place::Peer(to)] if middle == start + 1 => {
+                (to.index() + members - self.teams.order[self.teams.place].index()) % members
+            }
+            [Place::Peer(_), Place::Output] => members + 1,
+            _ => members,
+        };
+        let (places, last) = ([start, middle, places.len()], table.len());
+        table.push(Entry { delay: delay as u64, turn, owner: self.owner, places, delivers: false });
+        &mut table[last]
+    }
+
+    fn add(&mut self, kind: Kind, root: Rank) {
+        let Teams { order, place, path, depth } = self.teams;
+        let (me, lowest) = (order[*place], path.len());
+        // The member acts for the teams of its path from this one down.
+        let highest = self.agents.partition_point(|agent| agent != place);
+        let superior = highest.checked_sub(1).map(|level| self.peer(self.agents[level]));
+        let top = if kind == Kind::Allgather { 0 } else { *depth };
+
+        let mut value = vec![Place::Input];
+        for level in (highest..lowest).rev().filter(|_| kind != Kind::Allgather) {
+            if level + 1 != lowest {
+                self.push(
+                    top - level - 1,
+                    std::mem::replace(&mut value, vec![Place::Scratch]),
+                    [Place::Scratch],
+                );
+            }
+            value = self.parts(level).map(|agent| agent.unwrap_or(value[0])).collect();
+        }
+        let spreads = matches!(kind, Kind::Allreduce | Kind::Allgather);
+        let below: Vec<_> = (highest..lowest)
+            .filter(|_| spreads)
+            .flat_map(|level| self.parts(level))
+            .flatten()
+            .collect();
+        let Some(superior) = superior else {
+            match kind == Kind::Reduce && me != root {
+                true => self.push(top, value, [Place::Peer(root)]).delivers = true,
+                false => _ = self.push(top, value, [Place::Output].into_iter().chain(below)),
+            }
+            return;
+        };
+        if kind != Kind::Allgather {
+            self.push(top - highest, value, [superior]);
+        }
+        if spreads {
+            let relays = self.agents[..highest].windows(2).filter(|it| it[0] != it[1]).count();
+            self.push(top + relays, [superior], [Place::Output]);
+            if !below.is_empty() {
+                self.push(top + relays + 1, [Place::Output], below);
+            }
+        } else if kind == Kind::Reduce && me == root {
+            self.push(top, [self.peer(self.agents[0])], [Place::Output]);
+        }
+    }
+}
+
+impl Plan for Tree {
+    fn next(&self, cursor: &mut u64, step: &mut Step) -> bool {
+        let len = self.table.len() as u64;
+        let rounds = self.table.last().map_or(0, |last| last.delay + self.blocks_per_owner);
+        while *cursor < rounds * len {
+            let (round, entry) = (*cursor / len, &self.table[(*cursor % len) as usize]);
+            *cursor += 1;
+            let index = round.wrapping_sub(entry.delay);
+            let block = index.wrapping_add(entry.owner * self.blocks_per_owner);
+            if index < self.blocks_per_owner && block < self.blocks {
+                let [start, middle, end] = entry.places;
+                let places = |range: std::ops::Range<usize>| self.places[range].iter().copied();
+                step.set(round, block, places(start..middle), places(middle..end));
+                step.delivers = entry.delivers;
+                return true;
+            }
+        }
+        false
+    }
+
+    fn lead(&self) -> u64 {
+        2
+    }
+}

@@ -1,0 +1,91 @@
+//! The plans against the checker.
+
+use verbcast_reduce::{Sum, allgather, allreduce, reduce, reduce_scatter};
+use verbcast_schedule::check::{Goal, Report, check};
+use verbcast_schedule::engine::{Collective, Method, Planner, SMALL_BYTES, Tuning};
+use verbcast_schedule::plan::{Cost, Hosts, Place, Rank, Shape, Step};
+
+fn planner(hosts: impl IntoIterator<Item = u32>, block_bytes: Option<usize>) -> Planner {
+    let tuning = Tuning { block_bytes, ..Tuning::default() };
+    Planner { tuning, hosts: Hosts::new(hosts), cost: Cost::default() }
+}
+
+fn calls(root: Rank, len: usize) -> [(Collective, Goal); 4] {
+    // A small call's input is copied as it is sent, so it cannot be overwritten under a peer.
+    let in_place = len > SMALL_BYTES;
+    [
+        (allreduce::<f32, Sum>(len), Goal::Allreduce { in_place }),
+        (reduce::<f32, Sum>(root, len), Goal::Reduce { in_place }),
+        (reduce_scatter::<f32, Sum>(len), Goal::ReduceScatter { in_place }),
+        (allgather::<f32>(len), Goal::Allgather),
+    ]
+}
+
+fn shape(call: &Collective, members: u32, rank: Rank) -> Shape {
+    Shape { members, rank, root: call.root, blocks: call.shares(members).into() }
+}
+
+fn checked(planner: &Planner, members: u32, (call, goal): (Collective, Goal)) -> Report {
+    let Method { small, large, .. } = call.method;
+    let plan = |rank| match (call.len, shape(&call, members, rank)) {
+        (..=SMALL_BYTES, shape) => (small(planner, &call, shape), call.layout(members)),
+        (_, shape) => large(planner, &call, shape),
+    };
+    check(goal, members, call.root, plan(Rank(0)).1.blocks(), |shape| plan(shape.rank).0)
+        .unwrap_or_else(|fault| panic!("{goal:?} of {} bytes, {planner:?}: {fault}", call.len))
+}
+
+#[test]
+fn every_plan_reaches_its_goal_and_keeps_rank_order_where_it_must() {
+    let method = &*Box::leak(Box::new(Method { commutative: false, ..*allreduce::<f32, Sum>(0).method }));
+    let mut random = fastrand::Rng::with_seed(4);
+    for round in 0..300 {
+        let members = if round < 20 { round + 1 } else { random.u32(1..70) };
+        let (names, run) = (1 << random.u32(..8), random.u32(1..20));
+        let hosts: Vec<_> = match random.bool() {
+            true => (0..members).map(|rank| rank / run).collect(),
+            false => (0..members).map(|_| random.u32(..names)).collect(),
+        };
+        let planner = planner(hosts, random.bool().then(|| random.usize(300..5000)));
+        let len = 4 * if random.bool() { random.usize(..2048) } else { random.usize(2049..15_000) };
+        for (call, goal) in calls(Rank(random.u32(..members)), len) {
+            checked(&planner, members, (call, goal));
+            let in_order = Collective { method, ..call };
+            assert!(checked(&planner, members, (in_order, goal)).in_rank_order);
+        }
+    }
+}
+
+#[test]
+fn a_large_group_has_few_links() {
+    for (members, per_host) in [(256, 256), (256, 1), (300, 1), (300, 12)] {
+        let planner = planner((0..members).map(|rank| rank / per_host), None);
+        for len in [8, 2 << 20] {
+            let [all, _, scatter, gather] = calls(Rank(0), len);
+            for call in [all, scatter, gather] {
+                let links = checked(&planner, members, call).max_neighbours;
+                assert!(links <= 40, "{members} members, {len} bytes, {:?}: {links}", call.1);
+            }
+        }
+    }
+}
+
+#[test]
+fn no_more_enters_a_host_than_must() {
+    for (hosts, per_host) in [(2, 1), (6, 1), (16, 1), (64, 1), (4, 4), (3, 5)] {
+        let members = hosts * per_host;
+        let planner = planner((0..members).map(|rank| rank % hosts), Some(4096));
+        let len = 4096 * 2 * members as usize;
+        let call = allreduce::<f32, Sum>(len);
+        let mut entered = 0;
+        for rank in (0..members).filter(|rank| rank % hosts == 1).map(Rank) {
+            let (plan, _) = (call.method.large)(&planner, &call, shape(&call, members, rank));
+            let (mut cursor, mut step) = (0, Step::default());
+            while plan.next(&mut cursor, &mut step) {
+                let far = |place: &&Place| matches!(place, Place::Peer(it) if it.0 % hosts != 1);
+                entered += 4096 * step.sources.iter().filter(far).count();
+            }
+        }
+        assert_eq!(entered, 2 * len / hosts as usize * (hosts as usize - 1));
+    }
+}

@@ -1,0 +1,89 @@
+//! A plan for small blocks, compiled into instructions that each involve at most one peer.
+
+use crate::plan::{Place, Plan, Rank, Step};
+
+/// Local memory. All but the input can be stored to.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Local {
+    Output,
+    Scratch,
+    /// Holds a fold that is not finished, or has no local sink.
+    Spare,
+    Input,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Instruction {
+    Send { from: Local, to: Rank },
+    Receive { from: Rank, then: Combine, to: Local },
+    Local { from: Local, then: Combine, to: Local },
+}
+
+/// What happens to a value before it is stored.
+#[derive(Clone, Copy)]
+pub(super) enum Combine {
+    Copy,
+    /// It is folded in after this one.
+    After(Local),
+    /// It is folded in before this one.
+    Before(Local),
+}
+
+/// Each instruction with its block.
+pub(super) struct Program(pub(super) Box<[(Instruction, u32)]>);
+
+fn local(place: Place) -> Result<Local, Rank> {
+    match place {
+        Place::Input => Ok(Local::Input),
+        Place::Output => Ok(Local::Output),
+        Place::Scratch => Ok(Local::Scratch),
+        Place::Peer(rank) => Err(rank),
+    }
+}
+
+impl Program {
+    pub(super) fn compile(plan: &dyn Plan) -> Self {
+        let (mut cursor, mut step, mut code, mut all) =
+            (0, Step::default(), Vec::new(), Vec::new());
+        while plan.next(&mut cursor, &mut step) {
+            let last = step.sinks.iter().find_map(|&sink| local(sink).ok()).unwrap_or(Local::Spare);
+            let value = Self::compile_fold(&step.sources, last, &mut code);
+            code.extend(step.sinks.iter().filter_map(|&sink| match local(sink) {
+                Ok(to) if to == value => None,
+                Ok(to) => Some(Instruction::Local { from: value, then: Combine::Copy, to }),
+                Err(to) => Some(Instruction::Send { from: value, to }),
+            }));
+            all.extend(code.drain(..).map(|instruction| (instruction, step.block as u32)));
+        }
+        Self(all.into())
+    }
+
+    /// Folds pairwise, from the left, with the last fold storing to `last`. Returns where the
+    /// value is then.
+    fn compile_fold(sources: &[Place], last: Local, code: &mut Vec<Instruction>) -> Local {
+        let mut value = local(sources[0]);
+        for (index, &source) in sources.iter().enumerate().skip(1) {
+            let to = if index + 1 == sources.len() { last } else { Local::Spare };
+            match (value, local(source)) {
+                (Ok(left), Ok(from)) => {
+                    code.push(Instruction::Local { from, then: Combine::After(left), to })
+                }
+                (Ok(left), Err(from)) => {
+                    code.push(Instruction::Receive { from, then: Combine::After(left), to })
+                }
+                (Err(from), Ok(right)) => {
+                    code.push(Instruction::Receive { from, then: Combine::Before(right), to })
+                }
+                (Err(first), Err(from)) => code.extend([
+                    Instruction::Receive { from: first, then: Combine::Copy, to: Local::Spare },
+                    Instruction::Receive { from, then: Combine::After(Local::Spare), to },
+                ]),
+            }
+            value = Ok(to);
+        }
+        value.unwrap_or_else(|from| {
+            code.push(Instruction::Receive { from, then: Combine::Copy, to: last });
+            last
+        })
+    }
+}
