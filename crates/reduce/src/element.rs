@@ -1,6 +1,7 @@
 //! What can be reduced.
 
 use std::fmt::{self, Debug};
+use std::ops::{BitAnd, BitOr, BitXor, Not};
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
@@ -13,8 +14,25 @@ impl<T: Pod> Element for T {}
 /// The integers of 8 to 64 bits, and the floats `f16`, `bf16`, `f32` and `f64`.
 pub trait Number: Pod + Debug + PartialOrd + Send + Sync + Sealed {
     /// What a [`Located`] keeps beside it: `u64` for the 64-bit types, and `u32` for the others.
-    type Location: Pod + Debug + Ord + From<u32> + Into<u64> + Send + Sync;
+    type Location: Word + From<u32> + Into<u64>;
 }
+
+/// A location, and what the kernels do with one.
+pub trait Word:
+    Pod
+    + Debug
+    + Ord
+    + Send
+    + Sync
+    + Not<Output = Self>
+    + BitAnd<Output = Self>
+    + BitOr<Output = Self>
+    + BitXor<Output = Self>
+{
+}
+
+impl Word for u32 {}
+impl Word for u64 {}
 
 /// The part of a [`Number`] that only this crate sees.
 pub trait Sealed {
@@ -53,7 +71,7 @@ numbers! {
 pub struct Located<T: Number> {
     /// What is compared.
     pub value: T,
-    pub(crate) fill: T::Fill,
+    fill: T::Fill,
     /// A rank, an index, or whatever else tells the values apart.
     pub location: T::Location,
 }

@@ -1,8 +1,9 @@
-//! Instruction sets: which the processor has, the fold compiled for each, and the one thing that
-//! the compiler cannot vectorise by itself, which is converting `f16`.
+//! Instruction sets: which the processor has, the fold compiled for each, and the two things that
+//! the compiler cannot vectorise by itself: streaming stores, and converting `f16`.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64 as x86;
+use std::ops::Range;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use half::f16;
@@ -40,11 +41,11 @@ macro_rules! compile_for {
         unsafe fn $name<T: Element, O: Operator<T>>(
             sources: &[Source<'_>],
             sinks: &[Sink<'_>],
-            len: usize,
-            stores: Stores,
+            range: Range<usize>,
+            streams: bool,
         ) {
             // SAFETY: the caller's promise.
-            unsafe { fold_lines::<T, O>(Isa(Level::$level), sources, sinks, len, stores) }
+            unsafe { fold_lines::<T, O>(Isa(Level::$level), sources, sinks, range, streams) }
         }
     };
 }
@@ -77,17 +78,39 @@ impl Isa {
         self,
         sources: &[Source<'_>],
         sinks: &[Sink<'_>],
-        len: usize,
-        stores: Stores,
+        range: Range<usize>,
+        streams: bool,
     ) {
         // SAFETY: the caller's promise, and the processor has the instructions of any `Isa`.
         unsafe {
             match self.0 {
-                Level::Baseline => fold_lines::<T, O>(self, sources, sinks, len, stores),
+                Level::Baseline => fold_lines::<T, O>(self, sources, sinks, range, streams),
                 #[cfg(target_arch = "x86_64")]
-                Level::Avx2 => fold_avx2::<T, O>(sources, sinks, len, stores),
+                Level::Avx2 => fold_avx2::<T, O>(sources, sinks, range, streams),
                 #[cfg(target_arch = "x86_64")]
-                Level::Avx512 => fold_avx512::<T, O>(sources, sinks, len, stores),
+                Level::Avx512 => fold_avx512::<T, O>(sources, sinks, range, streams),
+            }
+        }
+    }
+
+    /// Stores a line past the cache, in vectors as wide as those that computed it.
+    ///
+    /// # Safety
+    /// As for [`Stores::stream`], and `to` is aligned to a line.
+    #[inline(always)]
+    pub(super) unsafe fn stream(self, to: *mut u8, line: Line) {
+        // SAFETY: the caller's promise, and the processor has the instructions of any `Isa`.
+        unsafe {
+            match self.0 {
+                Level::Baseline => Stores::stream(to, cast(line)),
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx2 => {
+                    let [low, high] = cast::<_, [_; 2]>(line);
+                    x86::_mm256_stream_si256(to.cast(), low);
+                    x86::_mm256_stream_si256(to.add(32).cast(), high);
+                }
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx512 => x86::_mm512_stream_si512(to.cast(), cast(line)),
             }
         }
     }

@@ -5,6 +5,7 @@ mod line;
 #[cfg(test)]
 mod tests;
 
+use std::hint::black_box;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -19,7 +20,7 @@ const LINE_BYTES: usize = size_of::<Line>();
 /// The [`Kernel`](verbcast_schedule::engine::Kernel) of `O` on `T`. Views need no alignment.
 ///
 /// # Panics
-/// Unless all views have one length, which is whole elements.
+/// Unless there are two sources and a sink or more, all of one length, which is whole elements.
 pub fn fold<T: Element, O: Operator<T>>(
     sources: &[Source<'_>],
     sinks: &[Sink<'_>],
@@ -27,11 +28,16 @@ pub fn fold<T: Element, O: Operator<T>>(
 ) -> bool {
     // A small allreduce comes this way, and has no time for loops over the views.
     match (sources, sinks) {
-        (&[a, b], &[x]) if a.len() < LINE_BYTES => fold_views::<T, O>(&[a, b], &[x], None),
+        (&[a, b], &[x]) if a.len() < LINE_BYTES => {
+            let len = common_len::<T>(&[a, b], &[x]);
+            // SAFETY: every view has `len` bytes, which are whole elements.
+            guard::<T, O>(|| unsafe { fold_elements::<T, O>(&[a, b], &[x], 0..len) })
+        }
         _ => fold_any::<T, O>(sources, sinks, stores, Isa::best()),
     }
 }
 
+/// Folds whole lines in vectors, and the elements before and after them one by one.
 #[inline(never)]
 fn fold_any<T: Element, O: Operator<T>>(
     sources: &[Source<'_>],
@@ -39,41 +45,55 @@ fn fold_any<T: Element, O: Operator<T>>(
     stores: Stores,
     isa: Isa,
 ) -> bool {
-    fold_views::<T, O>(sources, sinks, Some((isa, stores)))
+    let len = common_len::<T>(sources, sinks);
+    let (lines, streams) = whole_lines(sinks, len, size_of::<T>(), stores);
+    // SAFETY: every view has `len` bytes, and all these ranges start and end between elements.
+    // `whole_lines` has checked the alignment for streaming, and the fence follows.
+    let folded = guard::<T, O>(|| unsafe {
+        if const { LINE_BYTES.is_multiple_of(size_of::<T>()) } && !lines.is_empty() {
+            isa.fold_lines::<T, O>(sources, sinks, lines.clone(), streams);
+        }
+        for rest in [0..lines.start, lines.end..len] {
+            fold_elements::<T, O>(sources, sinks, rest);
+        }
+    });
+    if streams {
+        Stores::fence();
+    }
+    folded
 }
 
-/// Folds whole lines as `lines` says, and the rest element by element.
 #[inline(always)]
-fn fold_views<T: Element, O: Operator<T>>(
-    sources: &[Source<'_>],
-    sinks: &[Sink<'_>],
-    lines: Option<(Isa, Stores)>,
-) -> bool {
+fn common_len<T>(sources: &[Source<'_>], sinks: &[Sink<'_>]) -> usize {
     const { assert!(size_of::<T>() != 0, "a type without bytes cannot be reduced") };
     let len = sources[0].len();
     let same_len =
         sources.iter().all(|it| it.len() == len) && sinks.iter().all(|it| it.source().len() == len);
     assert!(same_len && len.is_multiple_of(size_of::<T>()));
-    guard::<T, O>(
-        #[inline(always)]
-        || {
-            let mut done = 0;
-            if const { LINE_BYTES.is_multiple_of(size_of::<T>()) }
-                && let Some((isa, stores)) = lines
-                && len >= LINE_BYTES
-            {
-                done = len - len % LINE_BYTES;
-                // SAFETY: every view has `done` bytes or more.
-                unsafe { isa.fold_lines::<T, O>(sources, sinks, done, stores) };
-            }
-            // SAFETY: every view has `len` bytes, and both ends are whole elements.
-            unsafe {
-                sweep(sources, sinks, done..len, O::apply, |to, element: T| {
-                    to.cast::<T>().write_unaligned(element)
-                })
-            };
-        },
-    )
+    len
+}
+
+/// The part of the views to fold by lines, and whether to store it past the cache. That takes
+/// aligned lines, so the part then starts where every sink has one, if an element starts there.
+#[inline]
+fn whole_lines(
+    sinks: &[Sink<'_>],
+    len: usize,
+    element_bytes: usize,
+    stores: Stores,
+) -> (Range<usize>, bool) {
+    if !LINE_BYTES.is_multiple_of(element_bytes) {
+        return (0..0, false);
+    }
+    let head = |sink: &Sink<'_>| sink.as_ptr().addr().wrapping_neg() % LINE_BYTES;
+    let aligned = sinks.first().map(head).filter(|&start| {
+        stores == Stores::Streaming
+            && start <= len
+            && start.is_multiple_of(element_bytes)
+            && sinks.iter().all(|sink| head(sink) == start)
+    });
+    let start = aligned.unwrap_or(0);
+    (start..len - (len - start) % LINE_BYTES, aligned.is_some())
 }
 
 /// Runs `work`, and says whether the operator got through it without a panic.
@@ -83,45 +103,32 @@ fn guard<T: Element, O: Operator<T>>(work: impl FnOnce()) -> bool {
         work();
         return true;
     }
-    // The panic may have come between streaming stores and their fence.
-    catch_unwind(AssertUnwindSafe(work)).inspect_err(|_| Stores::fence()).is_ok()
+    catch_unwind(AssertUnwindSafe(work)).is_ok()
+}
+
+/// # Safety
+/// `range` is whole elements, and lies within every view.
+#[inline(always)]
+unsafe fn fold_elements<T: Element, O: Operator<T>>(
+    sources: &[Source<'_>],
+    sinks: &[Sink<'_>],
+    range: Range<usize>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { sweep(sources, sinks, range, O::apply, |to, it| to.cast::<T>().write_unaligned(it)) }
 }
 
 /// The loop that is compiled for each instruction set.
 ///
 /// # Safety
-/// `len` is whole lines, and every view has at least that many bytes.
+/// `range` is whole lines, and lies within every view. With `streams`, those are aligned in every
+/// sink, and a fence follows.
 #[inline(always)]
 unsafe fn fold_lines<T: Element, O: Operator<T>>(
     isa: Isa,
     sources: &[Source<'_>],
     sinks: &[Sink<'_>],
-    len: usize,
-    stores: Stores,
-) {
-    let streams = stores == Stores::Streaming
-        && sinks.iter().all(|sink| sink.as_ptr().addr().is_multiple_of(16));
-    // SAFETY: the caller's promise. Arrays for the common counts keep the pointers in registers.
-    unsafe {
-        match (sources, sinks) {
-            (&[a, b], &[x]) => lines::<T, O>(isa, &[a, b], &[x], len, streams),
-            (&[a, b], &[x, y]) => lines::<T, O>(isa, &[a, b], &[x, y], len, streams),
-            _ => lines::<T, O>(isa, sources, sinks, len, streams),
-        }
-    }
-    if streams {
-        Stores::fence();
-    }
-}
-
-/// # Safety
-/// As for [`fold_lines`]; with `streams`, every sink is aligned to 16, and a fence follows.
-#[inline(always)]
-unsafe fn lines<T: Element, O: Operator<T>>(
-    isa: Isa,
-    sources: &[Source<'_>],
-    sinks: &[Sink<'_>],
-    len: usize,
+    range: Range<usize>,
     streams: bool,
 ) {
     // SAFETY: the caller's promise.
@@ -129,12 +136,12 @@ unsafe fn lines<T: Element, O: Operator<T>>(
         sweep(
             sources,
             sinks,
-            0..len,
+            range,
             #[inline(always)]
             |left, right| O::apply_lines(left, right, isa),
             #[inline(always)]
             |to, line: Line| match streams {
-                true => Stores::stream(to, bytemuck::cast(line)),
+                true => isa.stream(to, line),
                 false => to.cast::<Line>().write_unaligned(line),
             },
         );
@@ -142,6 +149,8 @@ unsafe fn lines<T: Element, O: Operator<T>>(
 }
 
 /// Folds `range` in units of `U`. All loads of a unit precede its stores, so a sink may be a source.
+///
+/// The views that every fold has stay in registers, and `apply` is compiled only once.
 ///
 /// # Safety
 /// `range` is whole units, and lies within every view.
@@ -153,16 +162,25 @@ unsafe fn sweep<U: bytemuck::Pod>(
     apply: impl Fn(U, U) -> U,
     store: impl Fn(*mut u8, U),
 ) {
+    let (&[first, second, ref more_sources @ ..], &[sink, ref more_sinks @ ..]) = (sources, sinks)
+    else {
+        panic!("a fold needs two sources and a sink")
+    };
     let mut at = range.start;
     while at < range.end {
         // SAFETY: the unit lies within the view, and any bytes are a `U`.
         let load =
-            |source: &Source<'_>| unsafe { source.as_ptr().add(at).cast::<U>().read_unaligned() };
-        let mut value = load(&sources[0]);
-        for source in &sources[1..] {
+            |source: Source<'_>| unsafe { source.as_ptr().add(at).cast::<U>().read_unaligned() };
+        let (mut value, mut source, mut rest) = (load(first), second, more_sources);
+        loop {
             value = apply(value, load(source));
+            let [next, others @ ..] = rest else { break };
+            (source, rest) = (*next, others);
         }
-        for sink in sinks {
+        store(sink.as_ptr().wrapping_add(at), value);
+        for sink in more_sinks {
+            // Keeps the compiler from unrolling a loop that seldom runs twice.
+            black_box(());
             store(sink.as_ptr().wrapping_add(at), value);
         }
         at += size_of::<U>();

@@ -60,10 +60,11 @@ fn built_ins() -> Vec<(Format, Subject)> {
 fn check(subject: &Subject, inputs: &[Vec<u8>], expected: &[u8], rng: &mut Rng) {
     const GUARD: u8 = 0xa5;
     for isa in Isa::all().map(Some).chain([None]) {
-        let (sinks, aligned) = (rng.usize(1..4), rng.bool());
-        let mut memory = vec![vec![GUARD; expected.len() + 128]; inputs.len() + sinks];
+        let (sinks, offset) =
+            (rng.usize(1..4), rng.choice([None, Some(0), Some(3), Some(24)]).unwrap());
+        let mut memory = vec![vec![GUARD; expected.len() + 192]; inputs.len() + sinks];
         let place = |bytes: &Vec<u8>| {
-            let start = if aligned { bytes.as_ptr().align_offset(64) } else { rng.usize(..64) };
+            let start = bytes.as_ptr().align_offset(64) + offset.unwrap_or_else(|| rng.usize(..64));
             start..start + expected.len()
         };
         let places: Vec<_> = memory.iter().map(place).collect();
