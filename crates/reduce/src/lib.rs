@@ -14,6 +14,7 @@
 //! assert_eq!(sum, [11.0, 22.0]);
 //! ```
 
+mod accumulator;
 mod calls;
 mod element;
 mod exchange;
@@ -23,6 +24,7 @@ mod operator;
 mod teams;
 mod tree;
 
+pub use accumulator::{Batch, Tally};
 pub use calls::{allgather, allreduce, reduce, reduce_scatter};
 pub use element::{Element, Located, Number};
 pub use half::{bf16, f16};

@@ -37,7 +37,8 @@ fn checked(planner: &Planner, members: u32, (call, goal): (Collective, Goal)) ->
 
 #[test]
 fn every_plan_reaches_its_goal_and_keeps_rank_order_where_it_must() {
-    let method = &*Box::leak(Box::new(Method { commutative: false, ..*allreduce::<f32, Sum>(0).method }));
+    let method =
+        &*Box::leak(Box::new(Method { commutative: false, ..*allreduce::<f32, Sum>(0).method }));
     let mut random = fastrand::Rng::with_seed(4);
     for round in 0..300 {
         let members = if round < 20 { round + 1 } else { random.u32(1..70) };

@@ -24,6 +24,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod accumulator;
 mod builder;
 mod collectives;
 mod group;
@@ -62,3 +63,7 @@ pub use verbcast_verbs as verbs;
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/accumulator.md")]
+struct AccumulatorPage;

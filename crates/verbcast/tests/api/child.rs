@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::process::{self, ChildStdout, Command, Stdio};
 use std::{env, thread};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use verbcast::{Address, Group, Node};
 
 use crate::rig::Rig;
@@ -43,6 +43,12 @@ impl Child {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    /// Stops the child, and returns once all of its threads have stopped.
+    pub fn stop(&self) {
+        self.signal(Signal::STOP);
+        waitpid(Some(Pid::from_child(&self.process)), WaitOptions::UNTRACED).unwrap();
     }
 
     /// Waits for the child's test to end, and returns whether it passed.

@@ -29,6 +29,7 @@ macro_rules! on_fabrics {
     };
 }
 
+mod accumulator;
 mod child;
 mod collectives;
 mod completion;
