@@ -1,5 +1,6 @@
 //! The node's settings as flags. One that is not given is read from its `VERBCAST_*` variable.
 
+use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -100,6 +101,17 @@ impl Settings {
             Ok(Err(Error::Invalid(mistake))) => Err(mistake),
             _ => Ok(()),
         }
+    }
+
+    /// The flags on which the members of a group must agree, with their values in words.
+    pub fn shared(&self) -> Vec<(String, String)> {
+        let variable = |name| env::var(name).unwrap_or_default();
+        let schedule = self.schedule.or(variable("VERBCAST_SCHEDULE").trim().parse().ok());
+        let block_size = self.block_size.or(parse_size(&variable("VERBCAST_BLOCK_SIZE")).ok());
+        vec![
+            ("--schedule".into(), schedule.unwrap_or_default().to_string()),
+            ("--block-size".into(), block_size.map_or("none".into(), |bytes| bytes.to_string())),
+        ]
     }
 
     /// All but `size` and `listen`, whose flags have a second meaning.

@@ -2,24 +2,30 @@
 
 use std::fs;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
+use verbcast::{NodeBuilder, Schedule};
 
 use super::Work;
 use super::team::Team;
+use crate::settings::Settings;
 
-/// Tells every member if one was given other work than the leader.
-pub fn difference(team: &mut impl Team, work: &Work) -> Result<Option<String>> {
-    let leaders = team.spread(work.clone())?;
-    let mine = work.difference(&leaders)?.map(|difference| (team.index(), difference));
-    let first = team.combine(mine, |a, b| a.into_iter().chain(b).min())?;
-    Ok(first.map(|(rank, [flag, theirs, leaders])| {
-        format!(
-            "the members differ in {flag}: rank 0 has {leaders}, and rank {rank} has {theirs}; \
-             give all of them the same flags"
-        )
-    }))
+/// Fails at every member if one has other flags than the leader. They compare them in a group of
+/// its own, which forms whatever OP, schedule and block size each was given.
+pub fn agree(node: NodeBuilder, work: &Work, settings: &Settings) -> Result<()> {
+    let mut group = node.schedule(Schedule::Auto).block_size(1 << 16).join_job()?;
+    let mine = [work.flags()?, settings.shared()].concat();
+    let leaders = group.spread(mine.clone())?;
+    let differing = mine.into_iter().zip(leaders).find(|(mine, leaders)| mine != leaders);
+    let differing = differing.map(|flags| (group.index(), flags));
+    let first = group.combine(differing, |a, b| a.into_iter().chain(b).min())?;
+    group.close()?;
+    let Some((rank, ((flag, theirs), (_, leaders)))) = first else { return Ok(()) };
+    bail!(
+        "the members differ in {flag}: rank 0 has {leaders}, and rank {rank} has {theirs}; \
+         give all of them the same flags"
+    )
 }
 
 /// The client's work. A limit is never dropped in silence: the stricter of the two applies.

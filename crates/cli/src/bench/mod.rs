@@ -19,7 +19,7 @@ use std::env;
 use std::io::{self, Write};
 use std::process::{self, Command};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use verbcast::{Fabric, Group, NodeBuilder, SMALL_BYTES};
 
 use crate::run::{self, Errors, Reported};
@@ -41,17 +41,13 @@ pub fn run(args: &Args) -> Result<()> {
     match role {
         Role::Supervisor(members) => supervise(members),
         Role::Member(node) => {
-            // Even for a bare link, because the other member may have been given another OP.
-            let mut group = node.clone().join_job()?;
-            if let Some(difference) = job::difference(&mut group, &work)? {
-                group.close()?;
-                bail!(difference);
+            if !args.supervised {
+                job::agree(node.clone(), &work, &args.settings)?;
             }
-            if !work.is_bare() {
-                return run_group(args, &work, group);
+            match work.is_bare() {
+                true => run_pair(args, work, node, None),
+                false => run_group(args, &work, node.join_job()?),
             }
-            group.close()?;
-            run_pair(args, work, node, None)
         }
         Role::Server(node, place) => {
             _ = writeln!(io::stderr(), "waiting for a client at {place}");

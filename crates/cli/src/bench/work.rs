@@ -144,14 +144,8 @@ impl Work {
         })
     }
 
-    /// A flag in which the two differ, and its value in each.
-    pub fn difference(&self, other: &Self) -> Result<Option<[String; 3]>> {
-        let (mine, theirs) = (self.flags()?, other.flags()?);
-        let differing = mine.into_iter().zip(theirs).find(|(mine, theirs)| mine != theirs);
-        Ok(differing.map(|((flag, mine), (_, theirs))| [flag, mine, theirs]))
-    }
-
-    fn flags(&self) -> Result<Vec<(String, String)>> {
+    /// Each flag, with its value in words.
+    pub fn flags(&self) -> Result<Vec<(String, String)>> {
         let mut fields = serde_json::to_value(self)?;
         fields["seconds"] = self.seconds.as_secs_f64().into();
         let fields = fields.as_object().into_iter().flatten();

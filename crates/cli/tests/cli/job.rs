@@ -74,7 +74,8 @@ fn members_with_different_flags_all_say_which() {
         ("broadcast -s 8,16", "--sizes: rank 0 has 8, and rank 2 has 8,16"),
         ("broadcast -s 8 -D 0.5", "--seconds: rank 0 has 1.0, and rank 2 has 0.5"),
         ("broadcast -s 8 --one-at-a-time", "--one-at-a-time: rank 0 has none, and rank 2 has it"),
-        ("broadcast -s 8 --schedule chain", "schedule"),
+        ("broadcast -s 8 --schedule chain", "--schedule: rank 0 has auto, and rank 2 has chain"),
+        ("broadcast -s 8 --block-size 4k", "--block-size: rank 0 has none, and rank 2 has 4096"),
     ] {
         let outputs = Job::run(&["broadcast -s 8", "broadcast -s 8", other], 1);
         assert!(outputs.iter().all(|(_, stderr)| stderr.contains(expected)), "{outputs:?}");
