@@ -1,7 +1,6 @@
 //! What can be reduced.
 
 use std::fmt::{self, Debug};
-use std::ops::{BitAnd, BitOr, BitXor, Not};
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
@@ -14,25 +13,8 @@ impl<T: Pod> Element for T {}
 /// The integers of 8 to 64 bits, and the floats `f16`, `bf16`, `f32` and `f64`.
 pub trait Number: Pod + Debug + PartialOrd + Send + Sync + Sealed {
     /// What a [`Located`] keeps beside it: `u64` for the 64-bit types, and `u32` for the others.
-    type Location: Word + From<u32> + Into<u64>;
+    type Location: Pod + Debug + Ord + From<u32> + Into<u64> + Send + Sync;
 }
-
-/// A location, and what the kernels do with one.
-pub trait Word:
-    Pod
-    + Debug
-    + Ord
-    + Send
-    + Sync
-    + Not<Output = Self>
-    + BitAnd<Output = Self>
-    + BitOr<Output = Self>
-    + BitXor<Output = Self>
-{
-}
-
-impl Word for u32 {}
-impl Word for u64 {}
 
 /// The part of a [`Number`] that only this crate sees.
 pub trait Sealed {

@@ -131,6 +131,25 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
     range: Range<usize>,
     streams: bool,
 ) {
+    // SAFETY: the caller's promise. The commonest counts get a loop with no others inside it.
+    unsafe {
+        match (sources, sinks) {
+            (&[a, b], &[x]) => sweep_lines::<T, O>(isa, &[a, b], &[x], range, streams),
+            _ => sweep_lines::<T, O>(isa, sources, sinks, range, streams),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`fold_lines`].
+#[inline(always)]
+unsafe fn sweep_lines<T: Element, O: Operator<T>>(
+    isa: Isa,
+    sources: &[Source<'_>],
+    sinks: &[Sink<'_>],
+    range: Range<usize>,
+    streams: bool,
+) {
     // SAFETY: the caller's promise.
     unsafe {
         sweep(
@@ -150,7 +169,8 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
 
 /// Folds `range` in units of `U`. All loads of a unit precede its stores, so a sink may be a source.
 ///
-/// The views that every fold has stay in registers, and `apply` is compiled only once.
+/// The views that every fold has stay in registers. `black_box` keeps the compiler from unrolling
+/// the short loops over the others.
 ///
 /// # Safety
 /// `range` is whole units, and lies within every view.
@@ -171,15 +191,13 @@ unsafe fn sweep<U: bytemuck::Pod>(
         // SAFETY: the unit lies within the view, and any bytes are a `U`.
         let load =
             |source: Source<'_>| unsafe { source.as_ptr().add(at).cast::<U>().read_unaligned() };
-        let (mut value, mut source, mut rest) = (load(first), second, more_sources);
-        loop {
+        let mut value = apply(load(first), load(second));
+        for &source in more_sources {
+            black_box(());
             value = apply(value, load(source));
-            let [next, others @ ..] = rest else { break };
-            (source, rest) = (*next, others);
         }
         store(sink.as_ptr().wrapping_add(at), value);
         for sink in more_sinks {
-            // Keeps the compiler from unrolling a loop that seldom runs twice.
             black_box(());
             store(sink.as_ptr().wrapping_add(at), value);
         }

@@ -1,11 +1,8 @@
 //! The built-in operators on values with a location.
 
-use std::hint::black_box;
-
-use bytemuck::{Zeroable, bytes_of};
+use bytemuck::bytes_of;
 use half::{bf16, f16};
 
-use crate::kernel::Line;
 use crate::{Located, Max, Min, Number, Operator};
 
 /// The value that `O` picks, at the lowest location that has it.
@@ -18,43 +15,77 @@ fn locate<T: Number, O: Operator<T>>(left: Located<T>, right: Located<T>) -> Loc
     Located::new(value, if takes_left { left.location } else { right.location })
 }
 
-/// [`locate`] without taking the pairs apart: each stage treats values and locations alike, and
-/// half of what it yields means nothing. `black_box` keeps the compiler from leaving that half out,
-/// after which it would no longer use vectors. `mask` is a value's bits in its half.
-#[inline(always)]
-fn locate_lines<T: Number, O: Operator<T>>(left: Line, right: Line, mask: T::Location) -> Line {
-    let best = black_box(left.zip(right, O::apply));
-    let left = rule_out::<T, O>(left, best, mask);
-    let first = black_box(left.zip(rule_out::<T, O>(right, best, mask), T::Location::min));
-    best.zip(first, |[value, _]: [T::Location; 2], [_, location]| [value & mask, location])
+/// How the bits of a type are ordered, when they are at the top of a word.
+#[derive(Clone, Copy)]
+enum Order {
+    Unsigned,
+    Signed,
+    Float { infinity: i64, nan: i64 },
 }
 
-/// Gives the highest location there is to each value of `line` that is not the `best`.
-#[inline(always)]
-fn rule_out<T: Number, O: Operator<T>>(line: Line, best: Line, mask: T::Location) -> Line {
-    let zero = T::Location::zeroed();
-    let differ = |a: T::Location, b| if (a ^ b) & mask == zero { zero } else { !zero };
-    let lost = line.map(|it| O::apply(it, it)).zip(best, differ);
-    let lost = black_box(lost).map(|[lost, _]: [T::Location; 2]| [lost, lost]);
-    line.zip(lost, |a: T::Location, b| a | b)
+/// [`locate`] for pairs that are one little-endian word. It makes one key of value and location,
+/// and so keeps each pair in its own lane of a vector.
+#[derive(Clone, Copy)]
+struct Words {
+    order: Order,
+    /// How many bits of a word are not the value's.
+    spare: usize,
+    greatest_wins: bool,
+}
+
+impl Words {
+    /// The value, with a NaN made canonical, and a key that is least for the pair that wins.
+    #[inline(always)]
+    fn rank(self, pair: u64) -> (i64, i64) {
+        let value = (pair << self.spare) as i64;
+        let key = |it: i64| (if self.greatest_wins { !it } else { it }) & !0 << self.spare;
+        let (value, key) = match self.order {
+            Order::Unsigned => (value, key(value ^ i64::MIN)),
+            Order::Signed => (value, key(value)),
+            Order::Float { infinity, nan } if value & i64::MAX > infinity => (nan, i64::MIN),
+            Order::Float { .. } => (value, key(if value < 0 { value ^ i64::MAX } else { value })),
+        };
+        (value, key | (pair >> 32) as i64)
+    }
+
+    #[inline(always)]
+    fn locate(self, left: u64, right: u64) -> u64 {
+        let ((a, a_key), (b, b_key)) = (self.rank(left), self.rank(right));
+        (if a_key < b_key { a } else { b }) as u64 >> self.spare | (a_key.min(b_key) as u64) << 32
+    }
 }
 
 macro_rules! located {
-    ($($t:ty),*) => {$(
-        located!(@ MinLoc, Min, $t);
-        located!(@ MaxLoc, Max, $t);
+    ($($t:ty: $order:expr),*) => {$(
+        located!(@ MinLoc, Min, false, $t, $order);
+        located!(@ MaxLoc, Max, true, $t, $order);
     )*};
-    (@ $operator:ident, $by:ty, $t:ty) => {
+    (@ $operator:ident, $by:ty, $greatest_wins:literal, $t:ty, $order:expr) => {
         built_in!(
             $operator for Located<$t>, $t,
             Located::new(<$by as Operator<$t>>::IDENTITY.unwrap(), !0),
             |left, right| locate::<$t, $by>(left, right),
             |left, right, _isa| {
-                let ones = Located::<$t>::new(bytemuck::cast([!0u8; size_of::<$t>()]), 0);
-                locate_lines::<$t, $by>(left, right, bytemuck::cast::<_, [_; 2]>(ones)[0])
+                const SPARE: usize = 64 - 8 * size_of::<$t>();
+                const WORDS: Words =
+                    Words { order: $order, spare: SPARE, greatest_wins: $greatest_wins };
+                match SPARE >= 32 && cfg!(target_endian = "little") {
+                    true => left.zip(right, #[inline(always)] |a, b| WORDS.locate(a, b)),
+                    false => left.zip(right, locate::<$t, $by>),
+                }
             }
         );
     };
 }
 
-located!(u8, u16, u32, u64, i8, i16, i32, i64, f16, bf16, f32, f64);
+macro_rules! float {
+    ($t:ty) => {{
+        let [infinity, nan] = [<$t>::INFINITY.to_bits() as i64, <$t>::NAN.to_bits() as i64];
+        let spare = 64 - 8 * size_of::<$t>();
+        Order::Float { infinity: infinity << spare, nan: nan << spare }
+    }};
+}
+
+located!(u8: Order::Unsigned, u16: Order::Unsigned, u32: Order::Unsigned, u64: Order::Unsigned);
+located!(i8: Order::Signed, i16: Order::Signed, i32: Order::Signed, i64: Order::Signed);
+located!(f16: float!(f16), bf16: float!(bf16), f32: float!(f32), f64: float!(f64));
