@@ -45,6 +45,11 @@ fn fold_any<T: Element, O: Operator<T>>(
     stores: Stores,
     isa: Isa,
 ) -> bool {
+    if const { !LINE_BYTES.is_multiple_of(size_of::<T>()) } {
+        // LLVM passes poison for unused arguments, and across codegen units has then taken the call
+        // for unreachable (Rust 1.90 and 1.94, on Arm).
+        black_box((stores, isa));
+    }
     let len = common_len::<T>(sources, sinks);
     let (lines, streams) = whole_lines(sinks, len, size_of::<T>(), stores);
     // SAFETY: every view has `len` bytes, and all these ranges start and end between elements.
