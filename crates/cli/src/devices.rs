@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use verbcast::verbs::{DeviceInfo, GidEntry, Library, LinkLayer, memlock_limit};
 
-use crate::bench::size_text;
+use crate::units::size_text;
 
 /// Below this, large buffers are unlikely to be registered.
 const AMPLE_MEMLOCK_BYTES: u64 = 1 << 30;

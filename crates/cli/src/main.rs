@@ -11,6 +11,7 @@ mod plan;
 mod plot;
 mod run;
 mod settings;
+mod units;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -14,8 +14,8 @@ const PIECE_BYTES: usize = 4096;
 /// A payload in either kind of memory.
 pub enum Memory {
     Registered(Buffer),
-    /// Whole floats, for their alignment, and the length in bytes.
-    Plain(Vec<f32>, usize),
+    /// Whole words, for their alignment, and the length in bytes.
+    Plain(Vec<u64>, usize),
 }
 
 impl Memory {
@@ -24,7 +24,7 @@ impl Memory {
         let buffer = pool.recycled(len)?;
         Ok(match kind {
             Buffers::Registered => Self::Registered(buffer),
-            Buffers::Plain => Self::Plain(vec![0.0; len.div_ceil(4)], len),
+            Buffers::Plain => Self::Plain(vec![0; len.div_ceil(8)], len),
         })
     }
 }
@@ -35,7 +35,7 @@ impl Deref for Memory {
     fn deref(&self) -> &[u8] {
         match self {
             Self::Registered(buffer) => buffer,
-            Self::Plain(floats, len) => &bytemuck::cast_slice(floats)[..*len],
+            Self::Plain(words, len) => &bytemuck::cast_slice(words)[..*len],
         }
     }
 }
@@ -44,7 +44,7 @@ impl DerefMut for Memory {
     fn deref_mut(&mut self) -> &mut [u8] {
         match self {
             Self::Registered(buffer) => buffer,
-            Self::Plain(floats, len) => &mut bytemuck::cast_slice_mut(floats)[..*len],
+            Self::Plain(words, len) => &mut bytemuck::cast_slice_mut(words)[..*len],
         }
     }
 }

@@ -26,7 +26,7 @@ pub trait Workload<T> {
     /// Does this member's part in `count` operations.
     fn run(&mut self, team: &mut T, count: u64) -> Result<()>;
     /// Whether this member has what the batch should have given it.
-    fn verify(&mut self, team: &T, batch: u64) -> bool;
+    fn verify(&mut self, team: &mut T, batch: u64) -> Result<bool>;
 }
 
 /// The same at every member.
@@ -130,7 +130,7 @@ pub fn measure<T: Team>(
         let spent = watch.stop();
         // Nobody checks data while another member's time still runs, perhaps on the same core.
         team.barrier()?;
-        let mine = Batch { count, spent, alone, verified: workload.verify(team, number) };
+        let mine = Batch { count, spent, alone, verified: workload.verify(team, number)? };
         let all = team.combine(mine, Batch::merge)?;
         verified &= all.verified;
         Ok(all)

@@ -10,6 +10,7 @@ mod multicast;
 mod output;
 mod pair;
 mod pattern;
+mod reduction;
 mod sweep;
 mod team;
 mod work;
@@ -25,13 +26,12 @@ use verbcast::{Fabric, Group, NodeBuilder, SMALL_BYTES};
 use crate::run::{self, Errors, Reported};
 pub use args::Args;
 use args::Role;
-use collective::{Allreduce, Broadcast};
+use collective::{Barrier, Broadcast};
 use method::{Measured, measure};
 use multicast::Multicast;
 use output::Row;
-#[cfg(feature = "verbs")]
-pub use output::size_text;
 use pair::{Pair, Writes};
+use reduction::{Accumulate, Reduction};
 use sweep::sweep;
 use team::Team;
 use work::{Buffers, Op, Work};
@@ -118,16 +118,21 @@ fn group_row(work: &Work, group: &mut Group, bytes: usize) -> Result<Option<Row>
     let measured = match work.op {
         Op::Broadcast => measure(group, &mut Broadcast::new(&node, work, bytes)?, work),
         Op::Multicast => measure(group, &mut Multicast::new(&node, work, bytes), work),
-        _ => measure(group, &mut Allreduce::new(&node, work, bytes)?, work),
+        Op::Barrier => measure(group, &mut Barrier, work),
+        Op::Accumulate => {
+            Accumulate::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work))
+        }
+        _ => Reduction::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work)),
     }?;
     let (schedule, block_bytes) = match work.op {
-        Op::Allreduce => ("direct".into(), None),
+        op if op.has_forms() => ("teams".into(), None),
         // The sender posts a small message to each receiver itself.
         Op::Multicast if bytes <= SMALL_BYTES => ("sequential".into(), None),
-        _ => {
+        Op::Broadcast | Op::Multicast => {
             let choice = group.choice(bytes);
             (choice.schedule.to_string(), Some(choice.block_bytes))
         }
+        _ => ("none".into(), None),
     };
     Ok(Some(Row { schedule, block_bytes, ..row(work, group, bytes, measured)? }))
 }
@@ -152,6 +157,9 @@ fn row(work: &Work, team: &mut impl Team, bytes: usize, measured: Measured) -> R
         cpu_cores: measured.cpu_cores,
         links,
         bidirectional: work.bidirectional,
+        number: work.op.has_elements().then_some(work.fold().number),
+        operator: work.op.folds().then_some(work.fold().operator),
+        in_place: work.in_place,
         subject: format!("{} among {} members", work::name(work.op), team.members()),
     })
 }

@@ -115,7 +115,7 @@ impl Workload<Group> for Multicast {
         if group.rank() == Rank(0) { self.send(group, count) } else { self.receive(group, count) }
     }
 
-    fn verify(&mut self, _: &Group, batch: u64) -> bool {
-        !self.wrong_len && data::holds(self.bytes(), self.len, batch)
+    fn verify(&mut self, _: &mut Group, batch: u64) -> Result<bool> {
+        Ok(!self.wrong_len && data::holds(self.bytes(), self.len, batch))
     }
 }

@@ -7,7 +7,9 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use super::Op;
+use super::reduction::{Operator, Type};
 use super::work::name;
+use crate::units::size_text;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Format {
@@ -55,6 +57,10 @@ pub struct Row {
     pub cpu_cores: f64,
     pub links: usize,
     pub bidirectional: bool,
+    #[serde(rename = "type")]
+    pub number: Option<Type>,
+    pub operator: Option<Operator>,
+    pub in_place: bool,
     /// What was timed, for an error.
     #[serde(skip)]
     pub subject: String,
@@ -66,17 +72,22 @@ impl Outcome for Row {
         if first && self.bidirectional {
             writeln!(out, "Gbit/s is the sum of both directions.")?;
         }
+        if let (true, Some(number)) = (first, self.number) {
+            let operator = self.operator.map(|it| format!(" {}", name(it))).unwrap_or_default();
+            let place = if self.in_place { ", in place" } else { "" };
+            writeln!(out, "{}{operator}{place}", name(number))?;
+        }
         if first {
             writeln!(
                 out,
-                "op         fabric    members links      size  schedule      block     time (us)     Gbit/s  cores  data"
+                "op             fabric    members links      size  schedule      block     time (us)     Gbit/s  cores  data"
             )?;
         }
         let (op, size, data) = (name(self.op), size_text(self.bytes), data_text(self.verified));
         let block = self.block_bytes.map_or("-".into(), size_text);
         writeln!(
             out,
-            "{op:<10} {fabric:<9} {members:>7} {links:>5} {size:>9}  {schedule:<10} {block:>8} \
+            "{op:<14} {fabric:<9} {members:>7} {links:>5} {size:>9}  {schedule:<10} {block:>8} \
              {time_us:>13.3} {gbit_s:>10.3} {cpu_cores:>6.2}  {data}"
         )
     }
@@ -113,14 +124,4 @@ pub fn rate_text(gbit_s: f64) -> String {
 /// Such as `shm+tcp`.
 pub fn fabrics_text(fabrics: BTreeSet<String>) -> String {
     fabrics.into_iter().reduce(|all, next| all + "+" + &next).unwrap_or("none".into())
-}
-
-/// A size in the largest unit that gives it exactly.
-pub fn size_text(bytes: usize) -> String {
-    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
-    let (shift, unit) = units
-        .into_iter()
-        .find(|(shift, _)| bytes != 0 && bytes.trailing_zeros() >= *shift)
-        .unwrap_or((0, "B"));
-    format!("{} {unit}", bytes >> shift)
 }

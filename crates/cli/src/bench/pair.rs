@@ -263,13 +263,13 @@ impl Workload<Pair> for Writes {
         Ok(())
     }
 
-    fn verify(&mut self, pair: &Pair, batch: u64) -> bool {
+    fn verify(&mut self, pair: &mut Pair, batch: u64) -> Result<bool> {
         let len = self.copy.len();
         self.target
             .source(0..len)
             .into_iter()
             .for_each(|arrived| Sink::from(&mut self.copy[..]).copy_from(arrived));
-        (pair.leads && !self.answers && !self.both_ways)
-            || data::holds(&self.copy, len, 2 * batch + u64::from(!pair.leads))
+        Ok((pair.leads && !self.answers && !self.both_ways)
+            || data::holds(&self.copy, len, 2 * batch + u64::from(!pair.leads)))
     }
 }

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use verbcast::{parse_seconds, parse_size};
 
+use super::reduction::{Fold, Operator, Type};
+
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Op {
@@ -19,8 +21,33 @@ pub enum Op {
     Broadcast,
     /// A stream of messages from member 0 to all others
     Multicast,
-    /// The sum of f32 vectors, at every member
+    /// The fold of all members' vectors, at member 0
+    Reduce,
+    /// The same, at every member
     Allreduce,
+    /// The same, with a share at each member
+    ReduceScatter,
+    /// Each member's share of a vector, to all
+    Allgather,
+    /// Waiting for all members
+    Barrier,
+    /// Additions by all other members to member 0's accumulator, until they are flushed
+    Accumulate,
+}
+
+impl Op {
+    /// Whether it is one of the collectives that also have a form in place.
+    pub fn has_forms(self) -> bool {
+        matches!(self, Self::Reduce | Self::Allreduce | Self::ReduceScatter | Self::Allgather)
+    }
+
+    pub fn has_elements(self) -> bool {
+        self.has_forms() || self == Self::Accumulate
+    }
+
+    pub fn folds(self) -> bool {
+        self.has_elements() && self != Self::Allgather
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -74,9 +101,19 @@ pub struct Work {
     /// Payload sizes; units are powers of 1,024 [default: 8,1KiB,64KiB,1MiB,16MiB; for a pattern 1MiB]
     #[arg(short, long, value_parser = parse_sizes)]
     pub sizes: Option<Sizes>,
-    /// Every power of two from 2 B to 8 MiB
+    /// Every power of two from 2 B, or one element, to 8 MiB
     #[arg(short, long, conflicts_with = "sizes")]
     pub all: bool,
+    /// The type of the elements [default: f32; for allgather u8]
+    #[arg(long = "type", value_name = "TYPE", ignore_case = true)]
+    #[serde(rename = "type")]
+    pub number: Option<Type>,
+    /// How elements are folded; and, or and xor are for integers [default: sum]
+    #[arg(long = "op", ignore_case = true)]
+    pub operator: Option<Operator>,
+    /// Uses one vector as both the input and the output of a reduction or an allgather
+    #[arg(long)]
+    pub in_place: bool,
     /// Writes in both directions at once; the bandwidth is their sum
     #[arg(short, long)]
     pub bidirectional: bool,
@@ -104,13 +141,20 @@ pub struct Work {
 }
 
 impl Work {
+    /// Where there are no elements, there are bytes.
+    pub fn fold(&self) -> Fold {
+        let number = self.number.unwrap_or(if self.op.folds() { Type::F32 } else { Type::U8 });
+        Fold { number, operator: self.operator.unwrap_or(Operator::Sum) }
+    }
+
     pub fn sizes(&self) -> Vec<usize> {
+        let element = self.fold().element_bytes();
         match &self.sizes {
             Some(Sizes(sizes)) => sizes.clone(),
-            None if self.all && self.op == Op::Allreduce => (2..=23).map(|n| 1 << n).collect(),
-            None if self.all => (1..=23).map(|n| 1 << n).collect(),
+            None if self.op == Op::Barrier => vec![0],
+            None if self.all => (element.ilog2().max(1)..=23).map(|n| 1 << n).collect(),
             None if self.pattern.is_some() => vec![1 << 20],
-            None => vec![8, 1 << 10, 64 << 10, 1 << 20, 16 << 20],
+            None => vec![element.max(8), 1 << 10, 64 << 10, 1 << 20, 16 << 20],
         }
     }
 
@@ -121,7 +165,9 @@ impl Work {
 
     /// Finds the mistakes that no single flag shows.
     pub fn check(&self, members: usize) -> Result<(), String> {
-        let odd_size = self.sizes().into_iter().find(|size| !size.is_multiple_of(4));
+        let (op, element) = (name(self.op), self.fold().element_bytes());
+        let odd_size = self.sizes().into_iter().find(|size| !size.is_multiple_of(element));
+        let needs_receiver = matches!(self.op, Op::Multicast | Op::Accumulate);
         Err(if self.op != Op::Write && (self.pattern.is_some() || self.bidirectional) {
             "--pattern and --bidirectional apply to write only".into()
         } else if self.bidirectional && self.pattern.is_some_and(|it| it != Pattern::Pairs) {
@@ -133,14 +179,24 @@ impl Work {
             )
         } else if self.is_bare() && self.touch {
             "--touch does not apply to write and latency, whose buffers stay with the link".into()
-        } else if members == 1 && (self.op == Op::Multicast || self.pattern.is_some()) {
-            format!("{} needs a receiver; give --members 2 or more", name(self.op))
-        } else if let (Op::Allreduce, Some(size)) = (self.op, odd_size) {
+        } else if members == 1 && (needs_receiver || self.pattern.is_some()) {
+            format!("{op} needs a receiver; give --members 2 or more")
+        } else if self.number.is_some() && !self.op.has_elements() {
+            format!("--type applies to the reductions, allgather and accumulate, not to {op}")
+        } else if self.operator.is_some() && !self.op.folds() {
+            format!("--op applies to the reductions and accumulate, not to {op}")
+        } else if self.in_place && !self.op.has_forms() {
+            format!("--in-place applies to the reductions and allgather, not to {op}")
+        } else if self.op == Op::Barrier
+            && (self.all || self.sizes() != [0] || self.min_gbit_s.is_some())
+        {
+            "a barrier has no payload; drop --sizes, --all and --min-gbit-s".into()
+        } else if let Some(size) = odd_size {
             format!(
-                "allreduce sums f32 values, so a size must be a multiple of 4, and {size} is not"
+                "a size must be whole elements, so here a multiple of {element}, and {size} is not"
             )
         } else {
-            return Ok(());
+            return self.fold().check();
         })
     }
 
@@ -148,8 +204,14 @@ impl Work {
     pub fn flags(&self) -> Result<Vec<(String, String)>> {
         let mut fields = serde_json::to_value(self)?;
         fields["seconds"] = self.seconds.as_secs_f64().into();
+        fields["type"] = name(self.fold().number).into();
+        fields["operator"] = name(self.fold().operator).into();
         let fields = fields.as_object().into_iter().flatten();
-        let flag = |field: &str| if field == "op" { "OP".into() } else { format!("--{field}") };
+        let flag = |field: &str| match field {
+            "op" => "OP".into(),
+            "operator" => "--op".into(),
+            _ => format!("--{field}"),
+        };
         let text = |value: &Value| match value {
             Value::Null | Value::Bool(false) => "none".into(),
             Value::Bool(true) => "it".into(),

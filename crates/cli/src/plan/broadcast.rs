@@ -7,7 +7,7 @@ use std::{fmt, iter};
 use verbcast::plan::{Hosts, Shape, Step};
 use verbcast::{Rank, Schedule};
 
-use super::units::counted;
+use crate::units::counted;
 
 pub struct Broadcast {
     pub schedule: Schedule,

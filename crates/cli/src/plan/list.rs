@@ -4,8 +4,8 @@ use std::io::Write;
 
 use anyhow::Result;
 
-use super::units::counted;
 use super::{Broadcast, Format, Transfer};
+use crate::units::counted;
 
 const MAX_MEMBERS: u32 = 65_536;
 /// Some gigabytes of text.

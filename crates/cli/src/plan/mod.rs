@@ -3,7 +3,6 @@
 mod broadcast;
 mod list;
 mod predict;
-mod units;
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
@@ -14,10 +13,9 @@ use clap::{ArgGroup, ValueEnum, value_parser};
 use verbcast::plan::Hosts;
 use verbcast::{Rank, Schedule, parse_size};
 
+use crate::units::{parse_bandwidth, parse_latency};
 pub use broadcast::{Broadcast, Transfer};
 use predict::Question;
-pub use units::rounded_size;
-use units::{parse_bandwidth, parse_latency};
 
 use crate::{plot, wrong_call};
 

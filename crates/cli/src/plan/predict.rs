@@ -9,7 +9,7 @@ use verbcast::plan::{Choice, Cost, Prediction};
 use verbcast::{SMALL_BYTES, Schedule};
 
 use super::Format;
-use super::units::{counted, rounded, rounded_size, time_text};
+use crate::units::{counted, rounded, size_text, time_text};
 
 pub struct Question {
     pub latency: Duration,
@@ -83,7 +83,7 @@ impl Question {
         writeln!(
             out,
             "{} to {} at {} Gbit/s and {} a step; one copy takes {}",
-            rounded_size(bytes),
+            size_text(bytes),
             counted(members, "member"),
             rounded(self.bytes_per_s * 8e-9),
             time_text(self.latency.as_secs_f64()),
@@ -101,7 +101,7 @@ impl Question {
         )?;
         for row in &rows {
             let Row { schedule, blocks, steps, .. } = row;
-            let (block, gbit_s) = (rounded_size(row.block_bytes), rounded(row.gbit_s));
+            let (block, gbit_s) = (size_text(row.block_bytes), rounded(row.gbit_s));
             let [time, each] = [row.time_us, row.back_to_back_us].map(|us| time_text(us / 1e6));
             writeln!(
                 out,
@@ -109,7 +109,7 @@ impl Question {
             )?;
         }
         if schedule == Schedule::Auto {
-            let block = rounded_size(chosen.block_bytes);
+            let block = size_text(chosen.block_bytes);
             writeln!(
                 out,
                 "auto weighs both times, and chooses {} with blocks of {block}",

@@ -7,7 +7,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
 use super::{FAINT, INK, MARGIN, MUTED, colour, font, save, text_width, write};
-use crate::plan::rounded_size;
+use crate::units::size_text;
 
 const CHART_WIDTH: i32 = 760;
 /// Positions on the size axis, for each doubling.
@@ -98,7 +98,7 @@ impl SizeAxis {
     }
 
     fn label(&self, tick: i32) -> String {
-        rounded_size(if tick < self.first * SCALE { 0 } else { 1 << (tick / SCALE) })
+        size_text(if tick < self.first * SCALE { 0 } else { 1 << (tick / SCALE) })
     }
 }
 

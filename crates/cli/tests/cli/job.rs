@@ -80,6 +80,9 @@ fn members_with_different_flags_all_say_which() {
         let outputs = Job::run(&["broadcast -s 8", "broadcast -s 8", other], 1);
         assert!(outputs.iter().all(|(_, stderr)| stderr.contains(expected)), "{outputs:?}");
     }
+    let outputs = Job::run(&["reduce --type f32", "reduce --op max"], 1);
+    let expected = "--op: rank 0 has sum, and rank 1 has max";
+    assert!(outputs.iter().all(|(_, stderr)| stderr.contains(expected)), "{outputs:?}");
     for args in [["write", "latency"], ["write", "broadcast"], ["broadcast", "write"]] {
         let outputs = Job::run(&args, 1);
         assert!(outputs.iter().all(|(_, stderr)| stderr.contains("OP")), "{outputs:?}");

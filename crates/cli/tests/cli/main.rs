@@ -1,6 +1,7 @@
 //! The command, as a user runs it.
 
 mod job;
+mod reductions;
 mod tester;
 
 use std::io::{BufRead, BufReader, Read};
@@ -66,9 +67,14 @@ fn every_op(fabric: &str, options: &str) {
         "broadcast --members 3",
         "multicast --members 3",
         "allreduce --members 3",
+        "reduce --members 3",
+        "reduce-scatter --members 3",
+        "allgather --members 3",
+        "accumulate --members 3",
     ] {
         bench(&format!("{op} --fabric {fabric} {options}"), fabric, &[0, 8, 8196, 300_004]);
     }
+    bench(&format!("barrier --members 3 --fabric {fabric} {options}"), fabric, &[0]);
 }
 
 #[test]
@@ -84,7 +90,7 @@ fn every_op_is_verified_on_tcp() {
 
 #[test]
 fn touching_keeps_the_data() {
-    for op in ["broadcast", "multicast", "multicast --buffers plain", "allreduce"] {
+    for op in ["broadcast", "multicast", "multicast --buffers plain", "allreduce", "accumulate"] {
         bench(&format!("{op} --touch"), "shm", &[4, 100_000]);
     }
 }
@@ -148,6 +154,17 @@ fn a_wrong_call_exits_with_2_and_names_the_mistake() {
         ("bench multicast --block-size 0", "1 byte"),
         ("bench multicast --heartbeat-timeout 0.1", "at least 0.5 s"),
         ("bench allreduce --sizes 6", "multiple of 4"),
+        ("bench reduce --type f64 --op minloc --sizes 8", "multiple of 16"),
+        (
+            "bench reduce --op xor",
+            "f32 takes sum, product, min, max, minloc, maxloc, and xor takes u8, u16",
+        ),
+        ("bench allreduce --type f128", "bf16"),
+        ("bench broadcast --type u8", "not to broadcast"),
+        ("bench allgather --op max", "not to allgather"),
+        ("bench accumulate --in-place", "not to accumulate"),
+        ("bench accumulate --members 1", "needs a receiver"),
+        ("bench barrier -s 8", "no payload"),
         ("bench write -d rxe0 --fabric tcp", "imply --fabric verbs"),
         ("bench broadcast --rank 0 --size 64KiB", "--sizes 64KiB"),
         ("bench broadcast --size 4 --sizes 8", "without --rank"),

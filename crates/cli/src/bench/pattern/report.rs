@@ -8,8 +8,9 @@ use serde::Serialize;
 
 use super::end::End;
 use crate::bench::method::Spent;
-use crate::bench::output::{Outcome, data_text, fabrics_text, rate_text, size_text};
+use crate::bench::output::{Outcome, data_text, fabrics_text, rate_text};
 use crate::bench::work::{Op, Pattern, Work, name};
+use crate::units::size_text;
 
 /// How many links a table lists.
 const WORST: usize = 5;

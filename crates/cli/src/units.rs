@@ -55,7 +55,7 @@ pub fn time_text(seconds: f64) -> String {
 }
 
 /// A size with four digits, such as the `21.33 MiB` of a third of 64 MiB.
-pub fn rounded_size(bytes: usize) -> String {
+pub fn size_text(bytes: usize) -> String {
     let power = bytes.checked_ilog(1024).unwrap_or(0);
     let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
     format!("{} {unit}", rounded(bytes as f64 / (1_u64 << (10 * power)) as f64))
@@ -105,7 +105,7 @@ mod tests {
     fn times_and_sizes_are_shown_in_the_unit_that_suits_them() {
         let texts = [0.0, 8e-7, 0.005_432_19, 351_844.2].map(time_text);
         assert_eq!(texts, ["0 us", "0.8 us", "5.432 ms", "351844 s"]);
-        let texts = [0, 1023, 1024, (64 << 20) / 3, usize::MAX].map(rounded_size);
+        let texts = [0, 1023, 1024, (64 << 20) / 3, usize::MAX].map(size_text);
         assert_eq!(texts, ["0 B", "1023 B", "1 KiB", "21.33 MiB", "16 EiB"]);
     }
 }
