@@ -89,22 +89,24 @@ def parse() -> argparse.Namespace:
         return sub
 
     # fmt: off
-    both = {"ops": "broadcast,allreduce", "timing": "back-to-back", "rounds": "3"}
+    every = {"ops": ",".join(COLLECTIVES), "timing": "back-to-back", "rounds": "3"}
     beside_mpi = [
         mode("shm", "shared memory with a core for each member, beside MPI", COLLECTIVES,
              sizes="8,64,512,4KiB,32KiB,256KiB,2MiB,16MiB,128MiB,256MiB", members="2",
-             peers=",".join(MPIS), seconds="0.2", **both),
+             peers=",".join(MPIS), seconds="0.2", **every),
         mode("crowded", "shared memory with fewer cores than members, beside MPI", COLLECTIVES,
              sizes="8,4KiB,256KiB,16MiB", members="8", cores="2", peers="openmpi", seconds="0.3",
-             **both),
+             **every),
         mode("rxe", "SoftRoCE loopback, beside Open MPI with UCX", COLLECTIVES,
-             sizes="8,1KiB,64KiB,1MiB,8MiB", members="2", seconds="1", **both),
+             sizes="8,1KiB,64KiB,1MiB,8MiB", members="2", seconds="1",
+             **every | {"ops": "broadcast,allreduce"}),
     ]
     for sub in beside_mpi:
         sub.add_argument("--touch", action="store_true", help="use the data in the timed part")
         sub.add_argument("--buffers", choices=["registered", "plain"], help="verbcast's memory")
     shaped = ["broadcast", "multicast", "allreduce", "schedules"]
-    mode("shaped", "TCP between shaped hosts, beside the link's bound and MPI", shaped,
+    mode("shaped", "TCP between shaped hosts, beside the link's bound and MPI",
+         [*shaped, "reduce", "reduce-scatter", "allgather"],
          ops=",".join(shaped), sizes="8MiB", hosts="6,8,16", members_per_host="1", rate="200mbit",
          timing="back-to-back,one-at-a-time", schedules=",".join(SCHEDULES),
          peers=",".join([*MPIS, "forced"]), rounds="1")

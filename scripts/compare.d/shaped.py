@@ -17,8 +17,9 @@ BRIEF_S = 0.001
 
 
 def link_us(work: Work, size: int, _: Timing | None = None) -> float:
-    hosts = work.place.hosts
-    return work.place.transfer_us(size * (2 * (hosts - 1) / hosts if work.op == "allreduce" else 1))
+    others = 1 - 1 / work.place.hosts
+    transfers = {"allreduce": 2 * others, "reduce-scatter": others, "allgather": others}
+    return work.place.transfer_us(size * transfers.get(work.op, 1))
 
 
 def steps_us(schedule: str, place: Place, size: int, timing: Timing) -> float:
