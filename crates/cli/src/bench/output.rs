@@ -80,14 +80,14 @@ impl Outcome for Row {
         if first {
             writeln!(
                 out,
-                "op             fabric    members links      size  schedule      block     time (us)     Gbit/s  cores  data"
+                "op             fabric    members links      size  schedule       block     time (us)     Gbit/s  cores  data"
             )?;
         }
         let (op, size, data) = (name(self.op), size_text(self.bytes), data_text(self.verified));
         let block = self.block_bytes.map_or("-".into(), size_text);
         writeln!(
             out,
-            "{op:<14} {fabric:<9} {members:>7} {links:>5} {size:>9}  {schedule:<10} {block:>8} \
+            "{op:<14} {fabric:<9} {members:>7} {links:>5} {size:>9}  {schedule:<10} {block:>9} \
              {time_us:>13.3} {gbit_s:>10.3} {cpu_cores:>6.2}  {data}"
         )
     }
