@@ -86,10 +86,12 @@ impl Error {
 
     /// A failure on a connected socket: any of the ways in which a peer goes away is `Closed`.
     pub(crate) fn on_socket(error: impl Into<io::Error>) -> Self {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
         let error = error.into();
         match error.kind() {
             BrokenPipe | ConnectionReset | UnexpectedEof => Self::Closed,
+            // Only a handshake's sockets block, and this is how their timeout shows.
+            WouldBlock => Self::TimedOut,
             _ => Self::during("talk to the peer")(error),
         }
     }

@@ -171,7 +171,7 @@ impl Wire for SimWire {
     }
 
     fn speed(&self) -> Speed {
-        Speed::measured(MAX_DELAY.as_secs_f64() / self.window as f64, 0.0)
+        Speed::SOCKET.across(MAX_DELAY.as_secs_f64() / self.window as f64, 0.0)
     }
 
     /// Now and then memory cannot be registered.

@@ -13,8 +13,9 @@ use crate::tree::Tree;
 const EXCHANGE_MEMBERS: u32 = 8;
 /// Large enough to hide a notice, and small enough for sending and folding to overlap.
 const BLOCK_BYTES: [usize; 2] = [4 << 10, 256 << 10];
-/// A wire's time for a block is at most about this many times that for the block's overhead.
-const OVERHEADS: f64 = 256.0;
+/// On a wire a block takes this many times its overhead. Longer ones lose more in the last round,
+/// when links run dry, than they save.
+const OVERHEADS: f64 = 80.0;
 const LINE_BYTES: usize = 64;
 
 pub(crate) const fn method(kernel: Kernel, element_bytes: usize, commutative: bool) -> Method {

@@ -23,6 +23,9 @@ const TURNS_TO_SLEEP: u32 = 400;
 /// A yield that takes this long has run another thread.
 const CROWDED_YIELD: Duration = Duration::from_micros(2);
 const BACKGROUND_TURNS_TO_SLEEP: u32 = 50;
+/// A yield counts as one more idle turn for each of these that it takes. Where hundreds of members
+/// share a core, they would otherwise spend it on yielding to each other.
+const YIELD_PER_TURN: Duration = Duration::from_micros(8);
 /// How long the background thread stands by before it looks whether callers are still about.
 const STANDBY: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(4)];
 /// How often a small collective looks at its link before it is queued: a few microseconds at
@@ -187,9 +190,7 @@ impl Progress {
             }
             idle = if moved { 0 } else { idle + 1 };
             if idle >= if self.crowded.load(Relaxed) { 1 } else { TURNS_TO_YIELD } {
-                let before = Instant::now();
-                thread::yield_now();
-                self.crowded.store(before.elapsed() >= CROWDED_YIELD, Relaxed);
+                self.crowded.store(yield_core(&mut idle) >= CROWDED_YIELD, Relaxed);
             }
         }
         let waker = waking::this_thread();
@@ -213,7 +214,7 @@ impl Progress {
     pub(crate) fn run(&self) {
         self.background.get_or_init(thread::current);
         let (start, mut next_tick) = (Instant::now(), Duration::ZERO);
-        let (mut idle, mut standby, mut has_transfers) = (0, STANDBY[0], false);
+        let (mut idle, mut standby, mut has_transfers) = (0u32, STANDBY[0], false);
         loop {
             let closing = self.closing.load(Relaxed);
             // Calls that come and go do not move a large payload; only a thread that waits does.
@@ -228,7 +229,7 @@ impl Progress {
 
             // Even on standby: callers that never have to wait do not turn the other groups.
             let mut core = self.core.lock();
-            idle = if self.turn(&mut core.engine) { 0 } else { idle + 1 };
+            idle = if self.turn(&mut core.engine) { 0 } else { idle.saturating_add(1) };
             let now = start.elapsed();
             let ticks = now >= next_tick;
             if ticks {
@@ -253,8 +254,17 @@ impl Progress {
             if ticks {
                 waking::contain(|| self.endpoint.pool().sweep());
             } else if idle != 0 && !stands_by {
-                thread::yield_now();
+                yield_core(&mut idle);
             }
         }
     }
+}
+
+/// Adds to the count of `idle` turns, and returns how long it took.
+fn yield_core(idle: &mut u32) -> Duration {
+    let before = Instant::now();
+    thread::yield_now();
+    let took = before.elapsed();
+    *idle = idle.saturating_add(took.div_duration_f32(YIELD_PER_TURN) as u32);
+    took
 }

@@ -125,17 +125,18 @@ impl Trial<'_> {
         for _ in (1..PINGS).take_while(|_| start.elapsed() < 4 * LONG_BURST) {
             round_trip = round_trip.min(self.burst(0)?);
         }
-        let [mut bytes, most] = BURST_BYTES;
+        let ([mut bytes, most], long) =
+            (BURST_BYTES, (4 * round_trip).clamp(LONG_BURST, 4 * LONG_BURST));
         loop {
             // The better of two, because anything else that runs can only slow a burst down.
             let time = match self.burst(bytes)? {
-                time if time >= LONG_BURST || bytes == most => time.min(self.burst(bytes)?),
+                time if time >= long || bytes == most => time.min(self.burst(bytes)?),
                 time => time,
             };
-            if time >= LONG_BURST || bytes == most {
-                let sending = time.saturating_sub(round_trip).max(time / 8);
-                let byte_s = sending.as_secs_f64() / (bytes - bytes % MAX_MESSAGE) as f64;
-                return Ok(Speed::measured(byte_s, round_trip.as_secs_f64() / 2.0));
+            if time >= long || bytes == most {
+                // Every error here makes the link look slower, so the best of many is the truest.
+                let byte_s = time.as_secs_f64() / (bytes - bytes % MAX_MESSAGE) as f64;
+                return Ok(self.link.speed().across(byte_s, round_trip.as_secs_f64() / 2.0));
             }
             bytes *= 2;
         }

@@ -209,6 +209,11 @@ impl Link {
         }
     }
 
+    /// Whether the two ends can [map](Self::map) each other's buffers.
+    pub fn maps(&self) -> bool {
+        self.wire.maps()
+    }
+
     /// Whether the peer could [map](Self::map) a grant of `loan`.
     pub fn shares(&mut self, loan: &Loan) -> bool {
         self.wire.maps() && self.wire.locate(&loan.hold()).is_some()

@@ -9,28 +9,34 @@ pub struct Speed {
     pub byte_s: f64,
     /// How long the block then takes to arrive.
     pub hop_s: f64,
+    /// How long a busy link's queue holds up the node's other links, which share its wire.
+    pub queue_s: f64,
 }
 
 impl Speed {
     /// A copy between two cores.
-    pub(crate) const MEMORY: Self = Self { block_s: 0.4e-6, byte_s: 0.05e-9, hop_s: 0.5e-6 };
+    pub(crate) const MEMORY: Self =
+        Self { block_s: 0.4e-6, byte_s: 0.05e-9, hop_s: 0.5e-6, queue_s: 0.0 };
     /// The kernel's work on a socket, within a host.
-    pub(crate) const SOCKET: Self = Self { block_s: 10e-6, byte_s: 0.25e-9, hop_s: 15e-6 };
+    pub(crate) const SOCKET: Self =
+        Self { block_s: 3e-6, byte_s: 0.25e-9, hop_s: 15e-6, queue_s: 0.0 };
     /// The work of an RDMA device, within a host.
     #[cfg(feature = "verbs")]
-    pub(crate) const DEVICE: Self = Self { block_s: 0.3e-6, byte_s: 0.02e-9, hop_s: 2e-6 };
+    pub(crate) const DEVICE: Self =
+        Self { block_s: 0.3e-6, byte_s: 0.02e-9, hop_s: 2e-6, queue_s: 0.0 };
 
-    /// A path that takes `byte_s` for a byte, and `hop_s` for a small message.
-    pub(crate) fn measured(byte_s: f64, hop_s: f64) -> Self {
-        /// A block's notice, and the headers of a packet that is not full.
-        const HEADER_BYTES: f64 = 160.0;
-        /// Beyond this, the time of a hop is distance and not work.
-        const LONGEST_WORK_S: f64 = 200e-6;
-        // About a third of a hop's work is the sender's. It overlaps with the wire's.
+    /// The same ends, across a path that takes `byte_s` for a byte, and `hop_s` for a small message.
+    pub(crate) fn across(self, byte_s: f64, hop_s: f64) -> Self {
+        /// A block's notice (100), its acknowledgement (90), and a packet that is half full.
+        const HEADER_BYTES: f64 = 240.0;
+        /// Two of the largest segments, which a kernel or a device takes ahead for each link.
+        const QUEUE_BYTES: f64 = 131_072.0;
+        // The sender's work overlaps with the wire's.
         Self {
-            block_s: (hop_s.min(LONGEST_WORK_S) / 3.0).max(HEADER_BYTES * byte_s),
+            block_s: self.block_s.max(HEADER_BYTES * byte_s),
             byte_s,
             hop_s,
+            queue_s: QUEUE_BYTES * byte_s,
         }
     }
 

@@ -15,7 +15,7 @@ pub struct Planner {
     pub tuning: Tuning,
     /// Which members share a host. It follows from the member list.
     pub hosts: Hosts,
-    /// The slowest links between hosts, or within the only one, as measured when the group was
+    /// The links between hosts, or within the only one, as measured when the group was
     /// made. It may change how bytes travel, and never the order of a fold.
     pub cost: Cost,
 }
@@ -31,9 +31,10 @@ impl Planner {
     /// How `len` bytes are broadcast as one block. All lengths with as many bits go alike, so
     /// that they can share a compiled plan.
     pub fn choose_whole(&self, members: u32, len: usize) -> Choice {
-        let (len, tuning) = (len.next_power_of_two(), self.tuning);
-        let whole = Self { tuning: Tuning { block_bytes: Some(len), ..tuning }, ..self.clone() };
-        whole.choose(members, len)
+        let len = len.next_power_of_two();
+        let tuning = Tuning { block_bytes: Some(len), ..self.tuning };
+        Self { tuning, cost: Cost { fetched: false, ..self.cost }, ..self.clone() }
+            .choose(members, len)
     }
 
     /// How `len` bytes are sent to one member.
@@ -51,12 +52,17 @@ impl Planner {
 
     /// Takes all members' surveys, merged.
     pub(super) fn agree(&mut self, merged: &[u8]) {
-        let Ok(Survey { seconds, cores }) = bytemuck::try_pod_read_unaligned(merged) else {
+        let Ok(Survey { seconds, unmapped, cores }) = bytemuck::try_pod_read_unaligned(merged)
+        else {
             return;
         };
-        let ([block_s, byte_s, hop_s], cores) = (seconds, cores.map(u64::count_ones).iter().sum());
+        // A member that is alone has no links.
+        let seconds = seconds.map(|time| if time.is_finite() { time } else { 0.0 });
+        let ([block_s, byte_s, hop_s, queue_s], cores) =
+            (seconds, cores.map(u64::count_ones).iter().sum());
         let cores = Some(cores).filter(|&cores| self.hosts.count() == 1 && cores != 0);
-        self.cost = Cost { block_s, byte_s, hop_s, cores };
+        self.cost = Cost { block_s, byte_s, hop_s, queue_s, cores, fetched: unmapped == 0 };
+        tracing::debug!(cost = ?self.cost, "agreed on the links' speed");
     }
 }
 
@@ -64,33 +70,43 @@ impl Planner {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Survey {
-    seconds: [f64; 3],
+    seconds: [f64; 4],
+    /// Whether any link cannot map.
+    unmapped: u64,
     cores: [u64; 16],
 }
 
 impl Survey {
+    const NOTHING: Self = Self { seconds: [f64::INFINITY; 4], unmapped: 0, cores: [0; 16] };
+
     /// What this member knows of its links and cores, once its neighbours are linked.
     pub(super) fn of(roster: &Roster, peers: &Peers, settings: &Settings) -> Self {
-        let (hosts, mut survey) = (&roster.planner.hosts, Self::zeroed());
+        let (hosts, mut survey) = (&roster.planner.hosts, Self::NOTHING);
         for rank in overlay(roster.len(), roster.rank) {
             if let Some(link) = roster.mapping(rank, peers)
                 && (hosts.count() == 1 || hosts.of(rank) != hosts.of(roster.rank))
             {
-                let Speed { block_s, byte_s, hop_s } = link.speed();
-                survey.merge(&Self { seconds: [block_s, byte_s, hop_s], cores: settings.cores });
+                let Speed { block_s, byte_s, hop_s, queue_s } = link.speed();
+                survey.merge(&Self {
+                    seconds: [block_s, byte_s, hop_s, queue_s],
+                    unmapped: (!link.maps()).into(),
+                    cores: settings.cores,
+                });
             }
         }
         survey
     }
 
+    /// The least times count, since whatever else runs can only slow a measurement down.
     fn merge(&mut self, other: &Self) {
-        self.seconds.iter_mut().zip(other.seconds).for_each(|(own, other)| *own = own.max(other));
+        self.seconds.iter_mut().zip(other.seconds).for_each(|(own, other)| *own = own.min(other));
+        self.unmapped |= other.unmapped;
         self.cores.iter_mut().zip(other.cores).for_each(|(own, other)| *own |= other);
     }
 
     /// A [`Kernel`](super::Kernel).
     pub(super) fn fold(sources: &[Source<'_>], sinks: &[Sink<'_>], _: Stores) -> bool {
-        let [mut merged, mut next] = [Self::zeroed(); 2];
+        let [mut merged, mut next] = [Self::NOTHING; 2];
         for &source in sources {
             Sink::from(bytemuck::bytes_of_mut(&mut next)).copy_from(source);
             merged.merge(&next);

@@ -23,8 +23,12 @@ pub struct Cost {
     pub byte_s: f64,
     /// How long a block then takes to arrive, while its sender goes on.
     pub hop_s: f64,
+    /// How long a block waits behind each other link on which its sender is busy.
+    pub queue_s: f64,
     /// How many blocks can move at once in the whole group, where members share cores.
     pub cores: Option<u32>,
+    /// Whether receivers copy a block's bytes themselves, so that those keep no sender busy.
+    pub fetched: bool,
 }
 
 /// How a payload is broadcast.
@@ -63,39 +67,58 @@ impl Cost {
             Schedule::Sequential => (steps, others.min(1), 1),
             Schedule::Chain => (steps.min(blocks), others, 1),
             Schedule::Tree => (steps, levels, 1),
-            Schedule::Auto | Schedule::Binomial => (steps, levels, blocks.min(levels.into())),
+            Schedule::Auto | Schedule::Binomial => {
+                (steps, levels, blocks.min(levels.max(1).into()))
+            }
         };
+        // Only in the binomial pipeline does a relay feed several links at once.
+        let queued = (edges - 1) as f64 * self.queue_s.min(step * blocks as f64 / edges as f64);
+        let (alone, busy) = match self.fetched {
+            false => (steps as f64 * step, sent as f64 * step),
+            true => {
+                let (notices, copies) = (sent as f64 * self.block_s, blocks as f64 * step);
+                (notices + copies + f64::from(hops.saturating_sub(1)) * step, notices.max(copies))
+            }
+        };
+        let waits = f64::from(hops) * self.hop_s;
+        // Where members share cores, all of their work takes its turn, and so does each wait.
         let work = f64::from(others) * (blocks as f64 * step + edges as f64 * 2.0 * self.hop_s);
-        let shared = self.cores.map_or(0.0, |cores| work / f64::from(cores));
+        let crowded = self.cores.filter(|&cores| members > cores);
+        let shared = crowded.map_or(0.0, |cores| work / f64::from(cores) + waits);
         Prediction {
-            alone_s: shared.max(steps as f64 * step + f64::from(hops) * self.hop_s),
-            back_to_back_s: shared.max(sent as f64 * step),
+            alone_s: shared.max(alone + waits + queued),
+            back_to_back_s: shared.max(busy + self.hop_s + queued),
         }
     }
 
     /// The best block size for `schedule`, a power of two.
     ///
     /// A pipeline that takes `fill` more steps than it has blocks runs for
-    /// `(len / block + fill) * (block_s + block * byte_s)`, which is least at
-    /// `block = sqrt(len * block_s / (fill * byte_s))`.
+    /// `(len / block + fill) * (block_s + block * byte_s)` alone, and without the `fill` back to
+    /// back. The product of the two is least at `block = sqrt(2 * len * block_s / (fill * byte_s))`.
+    /// That is rounded up, as fewer blocks also leave more of the cores to the application.
     pub fn block_bytes(&self, schedule: Schedule, members: u32, len: usize) -> usize {
         let fill = match schedule {
             Schedule::Sequential | Schedule::Tree => 0,
             pipeline => pipeline.steps(members, 1).saturating_sub(1),
         };
         // Within a host the two ends share the work, and no more runs at once than there are cores.
-        let fill = self.cores.map_or(fill, |cores| fill.min((cores / 2).into()).max(1));
-        let best = (len as f64 * self.block_s / (fill as f64 * self.byte_s)).sqrt();
+        // Receivers that fetch keep all of those busy as it is.
+        let fill = match self.cores {
+            Some(cores) if self.fetched && members > cores => 0,
+            Some(cores) => fill.min((cores / 2).into()).max(1),
+            None => fill,
+        };
+        let best = (2.0 * len as f64 * self.block_s / (fill as f64 * self.byte_s)).sqrt();
         let most = (100.0 * self.block_s).max(LONGEST_STEP_S) / self.byte_s;
-        let nearest = (best.min(most) * std::f64::consts::FRAC_1_SQRT_2) as usize;
-        nearest.clamp(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES).next_power_of_two()
+        (best.min(most) as usize).clamp(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES).next_power_of_two()
     }
 
     /// Fills in what is not forced: the schedule if it is [`Auto`](Schedule::Auto), and the
     /// block size if there is none.
     ///
     /// A caller may wait for each broadcast or run many, so both times count alike. The
-    /// sequential plan is taken only while it gives the root no more links than the others do.
+    /// sequential plan is taken only while the root's links stay within 4·ceil(log2 n).
     pub fn choose(
         &self,
         schedule: Schedule,
@@ -110,7 +133,7 @@ impl Cost {
         if schedule != Schedule::Auto {
             return choice(schedule);
         }
-        let few = members <= 2 * doublings(members) + 1;
+        let few = members <= 4 * doublings(members) + 1;
         // The first of equals wins, and the binomial pipeline needs no links but the overlay's.
         let rated = [Schedule::Binomial, Schedule::Tree, Schedule::Chain, Schedule::Sequential]
             .into_iter()

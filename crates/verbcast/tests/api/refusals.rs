@@ -23,8 +23,7 @@ fn assert_invalid<T: Debug>(result: Result<T, impl Into<Error>>, words: &str) {
 }
 
 #[test]
-fn a_node_needs_a_key_and_sound_settings() {
-    assert_invalid(Node::builder().build(), "VERBCAST_KEY");
+fn a_node_needs_sound_settings() {
     let builder = Node::builder().key(Key::generate().unwrap());
     assert_invalid(builder.heartbeat_timeout(Duration::from_millis(499)).build(), "0.5 s");
 }

@@ -61,6 +61,8 @@ pub(super) struct Transfer {
     held: Vec<u64>,
     /// How many results have yet to reach the output.
     missing: u64,
+    /// How many peers get results from this member.
+    receivers: u64,
     _running: Arc<()>,
 }
 
@@ -99,6 +101,7 @@ impl Transfer {
             job,
             loans,
             scratch: None,
+            receivers: edges.iter().filter(|edge| edge.to_send.results != 0).count() as u64,
             edges,
             cursor: 0,
             step,

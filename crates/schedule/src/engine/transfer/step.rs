@@ -146,9 +146,10 @@ impl Transfer {
                     None => Carrier::Link(grant, range.start, origin),
                 };
             let (via, carrier) = match (&step.sources[..], step.sends_result()) {
-                // On a mapped link the two ends take turns to copy, which puts both cores to work.
+                // On mapped links a sender copies as much as each receiver, so all cores are at work.
                 ([Place::Output], _)
-                    if mine.read_output != NO_GRANT && step.block.is_multiple_of(2) =>
+                    if mine.read_output != NO_GRANT
+                        && !(step.block + 1).is_multiple_of(self.receivers + 1) =>
                 {
                     (Via::Fetched, Carrier::Peer)
                 }
