@@ -1,7 +1,7 @@
 //! Measures a new link between hosts, since no interface can be trusted to know what its path gives.
 //!
-//! Each end in turn sends bursts that the other answers, or else passes. A node measures each
-//! fabric once and one link at a time, so that its own bursts do not compete.
+//! Each end in turn times round trips, and then bursts that the other answers. A node sends bursts
+//! on only one link of each fabric, and its other links wait for that, so that they do not compete.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Link;
-use crate::{Error, Fabric, MAX_MESSAGE, Speed};
+use crate::{Error, Fabric, MAX_MESSAGE};
 
 /// A burst this long outlasts the credit of a shaper, and the slow start of TCP.
 const LONG_BURST: Duration = Duration::from_millis(4);
@@ -25,9 +25,9 @@ const QUESTION: u8 = 1;
 const ANSWER: u8 = 2;
 const OVER: u8 = 3;
 
-/// What a node has measured.
+/// The time of a byte on each fabric that a node has measured.
 #[derive(Default)]
-pub(crate) struct Gauge(Mutex<Vec<(Fabric, Speed)>>);
+pub(crate) struct Gauge(Mutex<Vec<(Fabric, f64)>>);
 
 impl Gauge {
     /// Tunes `link` to its speed. Both ends call this, and one of them `leads`.
@@ -37,16 +37,18 @@ impl Gauge {
             trial.answer()?;
         }
         let (fabric, mut known) = (trial.link.fabric(), self.0.try_lock_for(TURN_TIME));
-        let speed = match known.iter().flat_map(|known| known.iter()).find(|it| it.0 == fabric) {
-            Some(&(_, speed)) => speed,
+        let round_trip = trial.round_trip()?;
+        let byte_s = match known.iter().flat_map(|known| known.iter()).find(|it| it.0 == fabric) {
+            Some(&(_, byte_s)) => byte_s,
             None => {
-                let speed = trial.measure()?;
-                tracing::debug!(%fabric, ?speed, "measured a link");
-                known.iter_mut().for_each(|known| known.push((fabric, speed)));
-                speed
+                let byte_s = trial.byte_s(round_trip)?;
+                known.iter_mut().for_each(|known| known.push((fabric, byte_s)));
+                byte_s
             }
         };
         drop(known);
+        let speed = trial.link.speed().across(byte_s, round_trip.as_secs_f64() / 2.0);
+        tracing::debug!(%fabric, ?speed, "measured a link");
         trial.say(OVER)?;
         if leads {
             trial.answer()?;
@@ -120,11 +122,15 @@ impl Trial<'_> {
         Ok(start.elapsed())
     }
 
-    fn measure(&mut self) -> Result<Speed, Error> {
+    fn round_trip(&mut self) -> Result<Duration, Error> {
         let (mut round_trip, start) = (self.burst(0)?, Instant::now());
-        for _ in (1..PINGS).take_while(|_| start.elapsed() < 4 * LONG_BURST) {
+        for _ in (1..PINGS).take_while(|_| start.elapsed() < LONG_BURST) {
             round_trip = round_trip.min(self.burst(0)?);
         }
+        Ok(round_trip)
+    }
+
+    fn byte_s(&mut self, round_trip: Duration) -> Result<f64, Error> {
         let ([mut bytes, most], long) =
             (BURST_BYTES, (4 * round_trip).clamp(LONG_BURST, 4 * LONG_BURST));
         loop {
@@ -135,8 +141,7 @@ impl Trial<'_> {
             };
             if time >= long || bytes == most {
                 // Every error here makes the link look slower, so the best of many is the truest.
-                let byte_s = time.as_secs_f64() / (bytes - bytes % MAX_MESSAGE) as f64;
-                return Ok(self.link.speed().across(byte_s, round_trip.as_secs_f64() / 2.0));
+                return Ok(time.as_secs_f64() / (bytes - bytes % MAX_MESSAGE) as f64);
             }
             bytes *= 2;
         }
