@@ -1,12 +1,12 @@
 //! Which plan a reduction takes, who owns its blocks, and how large those are.
 //!
-//! Only the teams fix the order of a fold. The rest may follow the speed of the links.
+//! The order of a fold follows from the teams, and on a ring from the shares. The rest may follow the speed of the links.
 
 use verbcast_schedule::engine::{Collective, Kernel, Kind, Method, Planner};
 use verbcast_schedule::plan::{Layout, Plan, Rank, Shape};
 
 use crate::exchange::Exchange;
-use crate::teams::Teams;
+use crate::teams::{Order, Teams};
 use crate::tree::Tree;
 
 /// Up to this many members, a small allreduce is one exchange between all of them.
@@ -16,6 +16,8 @@ const BLOCK_BYTES: [usize; 2] = [4 << 10, 256 << 10];
 /// On a wire a block takes this many times its overhead. Longer ones lose more in the last round,
 /// when links run dry, than they save.
 const OVERHEADS: f64 = 80.0;
+/// With this much of the vector for each host, a ring's many hops cost little.
+const RING_BYTES: usize = 128 << 10;
 const LINE_BYTES: usize = 64;
 
 pub(crate) const fn method(kernel: Kernel, element_bytes: usize, commutative: bool) -> Method {
@@ -31,9 +33,14 @@ fn small(planner: &Planner, collective: &Collective, shape: Shape) -> Box<dyn Pl
 }
 
 fn large(planner: &Planner, collective: &Collective, shape: Shape) -> (Box<dyn Plan>, Layout) {
-    // A root's link is full with the results alone, so between hosts the others do the folding.
-    let spares_root = collective.kind == Kind::Reduce && planner.hosts.count() > 1;
-    let owns = |&rank: &Rank| !spares_root || (rank == shape.root) == (shape.members == 2);
+    let ring = order(planner, collective) == Order::Ring;
+    let owns = |&rank: &Rank| match collective.kind {
+        // A root's link is full with one vector, so between hosts it folds all or nothing.
+        Kind::Reduce if planner.hosts.count() > 1 => {
+            (rank == shape.root) == (ring || shape.members == 2)
+        }
+        _ => true,
+    };
     let owners: Vec<_> = (0..shape.members).map(Rank).filter(owns).collect();
     let (cost, [least, most]) = (planner.cost, BLOCK_BYTES);
     let most = match cost.cores {
@@ -43,9 +50,18 @@ fn large(planner: &Planner, collective: &Collective, shape: Shape) -> (Box<dyn P
     // Every owner gets as many blocks, of whole cache lines where the elements allow.
     let share = collective.len.div_ceil(owners.len());
     let even = share.div_ceil(share.div_ceil(most)).max(least).next_multiple_of(LINE_BYTES);
-    let layout =
-        collective.layout(shape.members).in_blocks(planner.tuning.block_bytes.unwrap_or(even));
+    let shares = if ring { owners.len() as u32 } else { collective.shares(shape.members) };
+    let layout = Layout::new(collective.len, collective.method.element_bytes, shares)
+        .in_blocks(planner.tuning.block_bytes.unwrap_or(even));
     (tree(planner, collective, &owners, Shape { blocks: layout.blocks(), ..shape }), layout)
+}
+
+fn order(planner: &Planner, collective: &Collective) -> Order {
+    match planner.hosts.count() as usize {
+        _ if !collective.method.commutative => Order::Ranks,
+        hosts @ 3.. if collective.len >= hosts * RING_BYTES => Order::Ring,
+        _ => Order::Hosts,
+    }
 }
 
 fn tree(
@@ -54,6 +70,6 @@ fn tree(
     owners: &[Rank],
     shape: Shape,
 ) -> Box<dyn Plan> {
-    let teams = Teams::new(&planner.hosts, shape.rank, !collective.method.commutative);
+    let teams = Teams::new(&planner.hosts, shape.rank, order(planner, collective));
     Box::new(Tree::new(collective.kind, &teams, owners, shape))
 }

@@ -2,6 +2,7 @@
 //!
 //! The members stand in a row, and a team is a run of it. A team's value is the fold, from the
 //! left, of those of its parts. A host is a team, so that its members' inputs leave it as one.
+//! For long vectors the hosts form a ring instead, and the tree is within each.
 
 use std::ops::Range;
 
@@ -18,7 +19,9 @@ pub(crate) struct Teams {
     pub(crate) order: Vec<Rank>,
     /// The member's own place in it.
     pub(crate) place: usize,
-    /// The parts of each team that the member is in, from the whole group down.
+    /// The teams that form the ring. Without a ring it is the whole group alone.
+    pub(crate) ring: Vec<Range<usize>>,
+    /// The parts of each team that the member is in, from its team on the ring down.
     pub(crate) path: Vec<Vec<Range<usize>>>,
     /// No member's path is longer.
     pub(crate) depth: usize,
@@ -44,11 +47,21 @@ fn descend(bounds: &[usize], place: usize, path: &mut Vec<Vec<Range<usize>>>) ->
     bounds[team.start]..bounds[team.end]
 }
 
+/// How far a fold may depart from the order of the ranks.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Order {
+    /// Not at all, so only consecutive ranks of a host count as being on it together.
+    Ranks,
+    /// Host by host.
+    Hosts,
+    /// Host by host, around a ring that ends at each block's owner.
+    Ring,
+}
+
 impl Teams {
-    /// With `in_rank_order`, only consecutive ranks of a host count as being on it together.
-    pub(crate) fn new(hosts: &Hosts, rank: Rank, in_rank_order: bool) -> Self {
+    pub(crate) fn new(hosts: &Hosts, rank: Rank, by: Order) -> Self {
         let mut order = hosts.members().concat();
-        if in_rank_order {
+        if by == Order::Ranks {
             order.sort_unstable();
         }
         let mut bounds = vec![0];
@@ -56,12 +69,16 @@ impl Teams {
             bounds.push(bounds[bounds.len() - 1] + host.len());
         }
         let place = order.iter().position(|&other| other == rank).expect("the rank is a member");
-        let mut path = Vec::new();
+        let (mut path, all) = (Vec::new(), bounds.windows(2).map(|host| host[0]..host[1]));
         let host = descend(&bounds, place, &mut path);
+        let (ring, above) = match by {
+            Order::Ring => (all.clone().collect(), 0),
+            _ => (Vec::from_iter(Some(0..order.len())), levels(bounds.len() - 1)),
+        };
+        path.truncate(above as usize);
         descend(&Vec::from_iter(host.start..=host.end), place, &mut path);
-        let within = bounds.windows(2).map(|host| levels(host[1] - host[0])).max();
-        let depth = (levels(bounds.len() - 1) + within.unwrap_or(0)) as usize;
-        Self { order, place, path, depth }
+        let depth = (above + all.map(|host| levels(host.len())).max().unwrap_or(0)) as usize;
+        Self { order, place, ring, path, depth }
     }
 }
 

@@ -4,6 +4,9 @@
 //! for each team, and the result comes down through the same agents. With a single team this is
 //! the direct algorithm, and on shared memory one pass that loads all inputs and stores all
 //! outputs. Owners take equal runs of the blocks, so all links carry the least that they can.
+//!
+//! On a ring, each host's agent adds its team to what comes from the host before, and the result
+//! goes round once more. A host then sends on one link only, which TCP fills best.
 
 use verbcast_schedule::engine::Kind;
 use verbcast_schedule::plan::{Place, Plan, Rank, Shape, Step};
@@ -39,7 +42,13 @@ impl Tree {
         let mut plan = Self { table, places, blocks: shape.blocks, blocks_per_owner };
         let mut place_of = vec![0; teams.order.len()];
         teams.order.iter().enumerate().for_each(|(place, rank)| place_of[rank.index()] = place);
-        let mut route = Route { teams, agents: Vec::new(), owner: 0, plan: &mut plan };
+        let mut route = Route {
+            teams,
+            agents: Vec::new(),
+            owner: 0,
+            ring: (0, [Place::Input; 2]),
+            plan: &mut plan,
+        };
         for (owner, rank) in (0..shape.blocks.div_ceil(blocks_per_owner)).zip(owners) {
             route.start(owner, place_of[rank.index()]);
             route.add(kind, shape.root);
@@ -55,6 +64,9 @@ struct Route<'a> {
     /// The agent of each team on the member's path, and last the member itself.
     agents: Vec<usize>,
     owner: u64,
+    /// How far round the ring this member's team is from the owner's, and the agents of the teams
+    /// before and after it.
+    ring: (usize, [Place; 2]),
     plan: &'a mut Tree,
 }
 
@@ -62,7 +74,13 @@ impl<'a> Route<'a> {
     fn start(&mut self, owner: u64, place: usize) {
         self.owner = owner;
         self.agents.clear();
-        self.agents.push(place);
+        let ring = &self.teams.ring;
+        let [first, own] =
+            [place, self.teams.place].map(|it| ring.partition_point(|team| team.end <= it));
+        let beside = [own + ring.len() - 1, own + 1]
+            .map(|team| self.peer(agent(&ring[team % ring.len()], place)));
+        self.ring = ((own + ring.len() - first) % ring.len(), beside);
+        self.agents.push(agent(&ring[own], place));
         for (level, parts) in self.teams.path.iter().enumerate() {
             let own = parts.partition_point(|part| part.end <= self.teams.place);
             self.agents.push(agent(&parts[own], self.agents[level]));
@@ -103,49 +121,69 @@ impl<'a> Route<'a> {
         &mut table[last]
     }
 
-    fn add(&mut self, kind: Kind, root: Rank) {
-        let Teams { order, place, path, depth } = self.teams;
-        let (me, lowest) = (order[*place], path.len());
-        // The member acts for the teams of its path from this one down.
-        let highest = self.agents.partition_point(|agent| agent != place);
-        let superior = highest.checked_sub(1).map(|level| self.peer(self.agents[level]));
-        let top = if kind == Kind::Allgather { 0 } else { *depth };
+    /// The highest level of the path at which the member is the agent, as it is of all below.
+    /// Unless that is the top, also the agent above it.
+    fn highest(&self) -> (usize, Option<Place>) {
+        let highest = self.agents.partition_point(|&agent| agent != self.teams.place);
+        (highest, highest.checked_sub(1).map(|level| self.peer(self.agents[level])))
+    }
 
-        let mut value = vec![Place::Input];
-        for level in (highest..lowest).rev().filter(|_| kind != Kind::Allgather) {
+    fn add(&mut self, kind: Kind, root: Rank) {
+        let (gathers, me) = (kind == Kind::Allgather, self.teams.order[self.teams.place]);
+        let is_owner = self.ring.0 == 0 && self.highest().0 == 0;
+        let done = if gathers { 0 } else { self.teams.ring.len() - 1 + self.teams.depth };
+        let value = if gathers { vec![Place::Input] } else { self.rise(is_owner) };
+        match kind {
+            Kind::Allreduce | Kind::Allgather => self.descend(done, is_owner.then_some(value)),
+            Kind::Reduce if is_owner && me != root => {
+                self.push(done, value, [Place::Peer(root)]).delivers = true
+            }
+            _ if is_owner => _ = self.push(done, value, [Place::Output]),
+            // Only a ring's root owns blocks, so here the top agent is the owner.
+            Kind::Reduce if me == root => {
+                self.push(done, [self.peer(self.agents[0])], [Place::Output]);
+            }
+            _ => {}
+        }
+    }
+
+    /// Adds the steps towards the owner, but for its own last fold, whose sources it returns.
+    fn rise(&mut self, is_owner: bool) -> Vec<Place> {
+        let (teams, lowest) = (self.teams.ring.len(), self.teams.path.len());
+        let ((highest, superior), (distance, [before, after])) = (self.highest(), self.ring);
+        let earlier = (distance + teams - 1) % teams;
+        let (top, mut value) = (earlier + self.teams.depth, vec![Place::Input]);
+        for level in (highest..lowest).rev() {
             if level + 1 != lowest {
-                self.push(
-                    top - level - 1,
-                    std::mem::replace(&mut value, vec![Place::Scratch]),
-                    [Place::Scratch],
-                );
+                let lower = std::mem::replace(&mut value, vec![Place::Scratch]);
+                self.push(top - level - 1, lower, [Place::Scratch]);
             }
             value = self.parts(level).map(|agent| agent.unwrap_or(value[0])).collect();
         }
-        let spreads = matches!(kind, Kind::Allreduce | Kind::Allgather);
-        let below: Vec<_> = (highest..lowest)
-            .filter(|_| spreads)
-            .flat_map(|level| self.parts(level))
-            .flatten()
-            .collect();
-        let Some(superior) = superior else {
-            match kind == Kind::Reduce && me != root {
-                true => self.push(top, value, [Place::Peer(root)]).delivers = true,
-                false => _ = self.push(top, value, [Place::Output].into_iter().chain(below)),
-            }
-            return;
-        };
-        if kind != Kind::Allgather {
-            self.push(top - highest, value, [superior]);
+        if highest == 0 && earlier != 0 {
+            value.insert(0, before);
         }
-        if spreads {
-            let relays = self.agents[..highest].windows(2).filter(|it| it[0] != it[1]).count();
-            self.push(top + relays, [superior], [Place::Output]);
-            if !below.is_empty() {
-                self.push(top + relays + 1, [Place::Output], below);
-            }
-        } else if kind == Kind::Reduce && me == root {
-            self.push(top, [self.peer(self.agents[0])], [Place::Output]);
+        if !is_owner {
+            self.push(top - highest, value.drain(..), [superior.unwrap_or(after)]);
+        }
+        value
+    }
+
+    /// Adds the steps away from the owner, which folds `value` in round `done`.
+    fn descend(&mut self, done: usize, value: Option<Vec<Place>>) {
+        let ((highest, superior), (distance, [before, after])) = (self.highest(), self.ring);
+        let onward = (highest == 0 && distance + 1 != self.teams.ring.len()).then_some(after);
+        let below = (highest..self.teams.path.len()).flat_map(|level| self.parts(level)).flatten();
+        let sinks: Vec<_> = onward.into_iter().chain(below).collect();
+        if let Some(value) = value {
+            self.push(done, value, [Place::Output].into_iter().chain(sinks));
+            return;
+        }
+        let hops =
+            distance + self.agents[..=highest].windows(2).filter(|it| it[0] != it[1]).count();
+        self.push(done + hops - 1, [superior.unwrap_or(before)], [Place::Output]);
+        if !sinks.is_empty() {
+            self.push(done + hops, [Place::Output], sinks);
         }
     }
 }

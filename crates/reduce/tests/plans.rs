@@ -3,7 +3,7 @@
 use verbcast_reduce::{Sum, allgather, allreduce, reduce, reduce_scatter};
 use verbcast_schedule::check::{Goal, Report, check};
 use verbcast_schedule::engine::{Collective, Method, Planner, SMALL_BYTES, Tuning};
-use verbcast_schedule::plan::{Cost, Hosts, Place, Rank, Shape, Step};
+use verbcast_schedule::plan::{Cost, Hosts, Layout, Place, Rank, Shape, Step};
 
 fn planner(hosts: impl IntoIterator<Item = u32>, block_bytes: Option<usize>) -> Planner {
     let tuning = Tuning { block_bytes, ..Tuning::default() };
@@ -54,6 +54,24 @@ fn every_plan_reaches_its_goal_and_keeps_rank_order_where_it_must() {
             let in_order = Collective { method, ..call };
             assert!(checked(&planner, members, (in_order, goal)).in_rank_order);
         }
+    }
+}
+
+#[test]
+fn a_ring_reaches_its_goal_and_its_shares_do_not_follow_the_blocks() {
+    let mut random = fastrand::Rng::with_seed(5);
+    for _ in 0..60 {
+        let (hosts, more) = (random.u32(3..20), random.u32(..30) * random.u32(..2));
+        let placed: Vec<_> = (0..hosts).chain((0..more).map(|_| random.u32(..hosts))).collect();
+        let (members, len) = (hosts + more, hosts as usize * (128 << 10) + 4 * random.usize(..99));
+        let planner = planner(placed, Some(random.usize(9000..200_000)));
+        for call in calls(Rank(random.u32(..members)), len) {
+            let report = checked(&planner, members, call);
+            assert!(more != 0 || report.max_neighbours == 2, "{report:?}");
+        }
+        let call = allreduce::<f32, Sum>(len);
+        let (_, layout) = (call.method.large)(&planner, &call, shape(&call, members, Rank(0)));
+        assert_eq!(layout.share(1), Layout::new(len, 4, members).share(1));
     }
 }
 

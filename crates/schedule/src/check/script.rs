@@ -188,9 +188,10 @@ impl Script {
         let folds = |line: &&Line| {
             line.result_from.is_none() && self.sources(line).contains(&Place::Peer(from))
         };
-        let mut rounds = self.lines_of(to).iter().filter(folds).map(|line| line.round);
-        let end = rounds.next().unwrap_or(0).saturating_add(self.leads[to.index()]);
-        1 + rounds.take_while(|&round| round < end).count()
+        let rounds: Vec<_> =
+            self.lines_of(to).iter().filter(folds).map(|line| line.round).collect();
+        let most = rounds.chunk_by(u64::eq).map(<[_]>::len).max().unwrap_or(0);
+        most.saturating_mul(self.leads[to.index()] as usize).max(1)
     }
 
     pub fn starts_with_output(&self, rank: Rank) -> bool {

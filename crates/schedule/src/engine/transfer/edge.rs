@@ -60,9 +60,9 @@ pub(super) struct Edge {
     /// Where the peer's staged partials land, and how many of them have been folded.
     pub(super) stage: Option<Loan>,
     pub(super) stage_folded: u64,
-    /// How many blocks that stage holds, and the round in which the first is folded.
+    /// How many blocks that stage holds. To find that: the last round with a fold, and how many.
     pub(super) stage_blocks: u64,
-    pub(super) first_fold: Option<u64>,
+    pub(super) last_round: (u64, u64),
     /// The peer's stage, how many partials were sent there, and how many of those it has folded.
     pub(super) their_stage: Option<Grant>,
     pub(super) their_stage_blocks: u64,

@@ -8,6 +8,7 @@ mod edge;
 mod step;
 
 use std::collections::VecDeque;
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -80,9 +81,10 @@ impl Transfer {
             }
             for rank in peers_in(&step.sources) {
                 let edge = edge_to(&mut edges, rank);
-                let since = step.round.saturating_sub(*edge.first_fold.get_or_insert(step.round));
-                let leads = lead != 0 && since < lead + SPARE_ROUNDS;
-                edge.stage_blocks += u64::from(leads || edge.stage_blocks < STAGE_BLOCKS);
+                let (round, folds) = &mut edge.last_round;
+                *folds = 1 + if mem::replace(round, step.round) == step.round { *folds } else { 0 };
+                let wanted = if lead == 0 { 0 } else { *folds * (lead + SPARE_ROUNDS) };
+                edge.stage_blocks = edge.stage_blocks.max(wanted).max(STAGE_BLOCKS);
                 edge.to_hear.partials += 1;
             }
             for rank in peers_in(&step.sinks) {
@@ -95,6 +97,9 @@ impl Transfer {
                 }
             }
         }
+        edges
+            .iter_mut()
+            .for_each(|edge| edge.stage_blocks = edge.stage_blocks.min(edge.to_hear.partials));
         let held =
             vec![0; if job.starts_full { 0 } else { job.layout.blocks().div_ceil(64) as usize }];
         Self {
