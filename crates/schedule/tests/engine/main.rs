@@ -12,5 +12,6 @@ mod garbage;
 mod joining;
 mod leaving;
 mod mismatches;
+mod reductions;
 mod streams;
 mod world;
