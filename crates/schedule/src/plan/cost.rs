@@ -94,9 +94,8 @@ impl Cost {
     /// The best block size for `schedule`, a power of two.
     ///
     /// A pipeline that takes `fill` more steps than it has blocks runs for
-    /// `(len / block + fill) * (block_s + block * byte_s)` alone, and without the `fill` back to
-    /// back. The product of the two is least at `block = sqrt(2 * len * block_s / (fill * byte_s))`.
-    /// That is rounded up, as fewer blocks also leave more of the cores to the application.
+    /// `(len / block + fill) * (block_s + block * byte_s)`, which is least at
+    /// `block = sqrt(len * block_s / (fill * byte_s))`.
     pub fn block_bytes(&self, schedule: Schedule, members: u32, len: usize) -> usize {
         let fill = match schedule {
             Schedule::Sequential | Schedule::Tree => 0,
@@ -109,7 +108,11 @@ impl Cost {
             Some(cores) => fill.min((cores / 2).into()).max(1),
             None => fill,
         };
-        let best = (2.0 * len as f64 * self.block_s / (fill as f64 * self.byte_s)).sqrt();
+        // Back to back a chain stays full, and within a host the fill is a guess. Both lean to
+        // longer blocks, which also leave more of the cores to the application. Elsewhere this
+        // rounds to the nearest power of two.
+        let lean = if schedule == Schedule::Chain || self.cores.is_some() { 2.0 } else { 0.5 };
+        let best = (lean * len as f64 * self.block_s / (fill as f64 * self.byte_s)).sqrt();
         let most = (100.0 * self.block_s).max(LONGEST_STEP_S) / self.byte_s;
         (best.min(most) as usize).clamp(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES).next_power_of_two()
     }
