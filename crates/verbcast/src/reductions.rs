@@ -10,7 +10,7 @@ use crate::plan::Layout;
 use crate::{Buffer, Element, Error, Group, Handle, Operator, Rank};
 
 #[inline(always)]
-fn in_place(collective: Collective) -> Collective {
+pub(crate) fn in_place(collective: Collective) -> Collective {
     Collective { in_place: true, ..collective }
 }
 

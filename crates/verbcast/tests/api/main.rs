@@ -34,6 +34,7 @@ mod child;
 mod collectives;
 mod completion;
 mod failures;
+mod lagged;
 mod leaving;
 #[cfg(feature = "verbs")]
 mod memlock;
@@ -46,4 +47,5 @@ mod reductions;
 mod refusals;
 mod rig;
 mod sizes;
+mod victim;
 mod waiting;

@@ -1,0 +1,53 @@
+//! A group of its own for a lagged allreduce or a mailbox, once all members are seen to make the same.
+
+use crate::{Element, Error, Group, Rank};
+
+/// What members must agree on, and how that is called in an error.
+pub(crate) enum Term {
+    /// A number that the caller chose.
+    Number(&'static str, usize),
+    /// One that would mean nothing to the caller.
+    Id(&'static str, u32),
+}
+
+impl Group {
+    /// A [duplicate](Self::duplicate), or at every member an error if any differs in a term.
+    pub(crate) fn duplicate_on<const N: usize>(&self, terms: [Term; N]) -> Result<Self, Error> {
+        let group = self.duplicate()?;
+        let mine = terms.each_ref().map(|term| match *term {
+            Term::Number(_, number) => number as u64,
+            Term::Id(_, id) => id.into(),
+        });
+        let mut all = vec![mine; group.size()];
+        // Here and last, so that nobody can fail the duplicate while another is still joining it.
+        self.allgather(&[mine], &mut all)?;
+        for (rank, theirs) in (0..).map(Rank).zip(all) {
+            let Some(at) = (0..N).find(|&at| mine[at] != theirs[at]) else { continue };
+            let detail = match terms[at] {
+                Term::Number(name, number) => {
+                    format!("the {name} is {number} at the first and {} at the second", theirs[at])
+                }
+                Term::Id(name, _) => format!("they have different {name}"),
+            };
+            return Err(Error::Mismatch { ranks: (group.rank(), rank), detail });
+        }
+        Ok(group)
+    }
+}
+
+/// The bytes of `count` slots, each of `len` elements and `extra` bytes in whole cache lines.
+pub(crate) fn slots_bytes<T: Element>(
+    count: usize,
+    len: usize,
+    extra: usize,
+) -> Result<usize, Error> {
+    const LINE_BYTES: usize = 64;
+    if size_of::<T>() == 0 || align_of::<T>() > LINE_BYTES {
+        return Err(Error::Invalid(format!(
+            "an element must have at least one byte, and an alignment of at most {LINE_BYTES}"
+        )));
+    }
+    let slot = len.checked_mul(size_of::<T>()).and_then(|bytes| bytes.checked_add(extra));
+    slot.and_then(|slot| slot.checked_next_multiple_of(LINE_BYTES)?.checked_mul(count))
+        .ok_or_else(|| Error::Invalid(format!("no machine has room for {len} elements")))
+}
