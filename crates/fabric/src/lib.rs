@@ -43,6 +43,6 @@ pub use connect::{
 };
 pub use error::Error;
 pub use link::{Access, Grant, Link};
-pub use memory::{Buffer, Frozen, Loan, Pool, Sink, Source, Stores};
+pub use memory::{Bins, Buffer, Frozen, Loan, Pool, Sink, Source, Stores};
 pub use ring::MAX_MESSAGE;
 pub use wire::{Fabric, Speed, allowed_cores};

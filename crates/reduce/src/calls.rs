@@ -37,6 +37,12 @@ pub fn allgather<T: Element>(len: usize) -> Collective {
     Collective { fold: type_id::<T>(), ..Collective::new(Kind::Allgather, len, method) }
 }
 
+/// Delivers a box of `T`s from every member to every member.
+#[inline]
+pub fn exchange<T: Element>(len: usize) -> Collective {
+    Collective { fold: type_id::<T>(), ..Collective::exchange(len) }
+}
+
 /// Tells element types apart, as [`id`] does for an operator of the caller's.
 #[inline]
 fn type_id<T: Element>() -> u32 {

@@ -25,7 +25,7 @@ mod teams;
 mod tree;
 
 pub use accumulator::{Batch, Tally};
-pub use calls::{allgather, allreduce, reduce, reduce_scatter};
+pub use calls::{allgather, allreduce, exchange, reduce, reduce_scatter};
 pub use element::{Element, Located, Number};
 pub use half::{bf16, f16};
 pub use kernel::fold;

@@ -66,7 +66,7 @@ impl Group {
 
     /// Every collective starts here. Only a caller that is about to block `spins`.
     #[inline(always)]
-    fn start(
+    pub(crate) fn start(
         &self,
         collective: &Collective,
         operands: Operands<'_>,

@@ -1,5 +1,6 @@
 //! Memory: regions, the pool that cuts buffers from them, and buffers on loan to links.
 
+mod bins;
 mod buffer;
 mod loan;
 mod mapping;
@@ -7,6 +8,7 @@ mod pool;
 mod region;
 mod view;
 
+pub use bins::Bins;
 pub use buffer::{Buffer, Frozen};
 pub(crate) use loan::Hold;
 pub use loan::Loan;

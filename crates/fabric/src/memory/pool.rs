@@ -91,6 +91,26 @@ impl Pool {
         Ok(self.take(len, false)?.0)
     }
 
+    /// A buffer of zeros whose pages are locked in RAM, and go back to the system with it. Where
+    /// the memlock limit is too low they are only faulted in, and a warning is logged.
+    pub fn locked(&self, len: usize) -> Result<Buffer, Error> {
+        if len == 0 {
+            return Ok(Buffer::default());
+        }
+        let region = self.arena(len, true);
+        let region = region.map_err(|error| Error::Memory { len, reason: error.to_string() })?;
+        // SAFETY: the range is the region's own mapping, and locking changes none of its bytes.
+        if let Err(reason) = unsafe { rustix::mm::mlock(region.memory.start.as_ptr().cast(), len) }
+        {
+            tracing::warn!(
+                bytes = len,
+                %reason,
+                "cannot lock memory, so it may be swapped out; raise the limit with `ulimit -l`"
+            );
+        }
+        Ok(Buffer::new(Extent { region, offset: 0, class: len, pool: Weak::new() }, len))
+    }
+
     /// Makes a buffer of the caller's own memory, such as an io_uring arena or CUDA pinned memory.
     ///
     /// A device registers it like any other. Peers on this host cannot map it, so it costs them

@@ -58,6 +58,17 @@ pub enum Error {
     /// This host lacks something that the call needs, such as memory, a port or an RDMA device.
     #[error("{0}")]
     System(String),
+    /// A mailbox's box lacks the room. Nothing was appended, and nothing in it is lost.
+    #[error(
+        "the box for rank {rank} has room for {room} more elements; exchange first, or raise the \
+         mailbox's capacity"
+    )]
+    Full {
+        /// The member that the box is for.
+        rank: Rank,
+        /// How many elements still fit.
+        room: usize,
+    },
 }
 
 /// How a member failed.

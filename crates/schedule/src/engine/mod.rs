@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-pub use collective::{Collective, Kernel, Kind, Method, Operands};
+pub use collective::{Collective, Kernel, Kind, Label, Method, Operands};
 pub use error::{Cause, Error};
 use group::{Group, Turn};
 use message::Control;

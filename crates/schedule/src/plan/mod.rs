@@ -20,6 +20,7 @@
 //! assert_eq!(received, shape.blocks);
 //! ```
 
+mod all_to_all;
 mod barrier;
 mod binomial;
 mod chain;
@@ -33,6 +34,7 @@ mod sequential;
 mod step;
 mod tree;
 
+pub(crate) use all_to_all::AllToAll;
 pub use barrier::Barrier;
 pub use binomial::Binomial;
 pub use chain::Chain;

@@ -131,4 +131,10 @@ pub trait Plan: Send {
     fn lead(&self) -> u64 {
         0
     }
+
+    /// At most how many bytes of a block this member sends or copies, from the block's start.
+    #[doc(hidden)]
+    fn sent_bytes(&self, _block: u64) -> usize {
+        usize::MAX
+    }
 }

@@ -6,6 +6,7 @@
 mod application;
 mod collectives;
 mod credit;
+mod exchanges;
 mod failures;
 mod folds;
 mod garbage;

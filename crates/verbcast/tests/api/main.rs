@@ -36,6 +36,7 @@ mod completion;
 mod failures;
 mod lagged;
 mod leaving;
+mod mailbox;
 #[cfg(feature = "verbs")]
 mod memlock;
 mod messages;

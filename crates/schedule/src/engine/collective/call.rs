@@ -38,6 +38,7 @@ impl fmt::Display for Signature {
             () if is(Kind::Reduce) => write!(f, "a reduce of {len} bytes to rank {root}"),
             () if is(Kind::ReduceScatter) => write!(f, "a reduce-scatter of {len} bytes"),
             () if is(Kind::Allgather) => write!(f, "an allgather of {len} bytes"),
+            () if is(Kind::Exchange) => write!(f, "an exchange of {len} bytes of boxes"),
             () => write!(f, "a call of kind {kind} on {len} bytes"),
         }
     }

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use verbcast_fabric::{Sink, Source, Stores};
 
-use super::Signature;
+use super::{Label, Signature};
 use crate::engine::planner::Survey;
-use crate::engine::{Error, Planner};
+use crate::engine::{Error, Planner, SMALL_BYTES};
 use crate::plan::{Barrier, Choice, Layout, Plan, Rank, Shape};
 
 /// Folds `sources` in order, element by element, and stores the value to every sink. All have one
@@ -31,6 +31,8 @@ pub enum Kind {
     Allgather,
     /// The barrier that ends a join.
     Join,
+    /// Each input has a box for every member, and each output gets a box from every member.
+    Exchange,
 }
 
 /// A plan, and where its blocks lie.
@@ -105,6 +107,19 @@ impl Collective {
         Self { root, in_place: true, ..Self::new(Kind::Broadcast, len, &BROADCAST) }
     }
 
+    /// Delivers the used part of each box. Input and output, of `len` bytes each, are equal boxes
+    /// in rank order, and each box ends in a [`Label`]. It never completes inline.
+    #[inline]
+    pub fn exchange(len: usize) -> Self {
+        Self::new(Kind::Exchange, len, &BROADCAST)
+    }
+
+    /// Whether it runs as a compiled plan, straight through the rings.
+    #[inline]
+    pub(super) fn is_small(&self) -> bool {
+        self.len <= SMALL_BYTES && self.kind != Kind::Exchange
+    }
+
     /// Merges the members' surveys.
     pub(in crate::engine) fn join() -> Self {
         Self::new(Kind::Join, size_of::<Survey>(), &JOIN)
@@ -162,6 +177,9 @@ impl Collective {
     #[inline(always)]
     pub fn check(&self, rank: Rank, members: u32, lens: [usize; 2]) -> Result<(), Error> {
         let (element, [input, output]) = (self.method.element_bytes, self.extents(rank, members));
+        if self.kind == Kind::Exchange {
+            check_boxes(self.len, members as usize)?;
+        }
         let unused = !(self.writes_output(rank) || self.in_place);
         let wanted = [input.len(), if unused { lens[1] } else { output.len() }];
         match wanted == lens && self.len.is_multiple_of(element) {
@@ -169,6 +187,13 @@ impl Collective {
             false => Err(misfit(self.signature(), element, lens, wanted)),
         }
     }
+}
+
+fn check_boxes(len: usize, members: usize) -> Result<(), Error> {
+    if len.is_multiple_of(members) && len / members >= size_of::<Label>() {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!("{len} bytes are not {members} equal boxes with labels")))
 }
 
 #[cold]

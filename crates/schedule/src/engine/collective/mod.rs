@@ -1,6 +1,7 @@
 //! A group's collectives. They run one at a time, in the order that they were started.
 
 mod call;
+mod exchange;
 mod kind;
 mod lane;
 mod program;
@@ -12,6 +13,8 @@ use std::time::Duration;
 
 pub(super) use call::Call;
 use call::{History, Signature};
+use exchange::Exchange;
+pub use exchange::Label;
 pub(super) use kind::BROADCAST;
 pub use kind::{Collective, Kernel, Kind, Method};
 pub(super) use lane::Lane;
@@ -22,7 +25,7 @@ use super::group::{Roster, Turn};
 use super::message::{Control, Fixed, GroupControl, Key, Open, grants_in};
 use super::peers::Peers;
 use super::transfer::{Job, Transfer};
-use super::{Error, Outcome, Resources, SMALL_BYTES};
+use super::{Error, Outcome, Resources};
 use crate::plan::{Rank, Shape};
 
 /// How often a call that waits tells the other members what it is.
@@ -45,7 +48,7 @@ struct Queued {
 }
 
 enum State {
-    /// Small, or not yet begun. For a small one, the next instruction.
+    /// Small, or not yet begun. For a small one the next instruction, and for an exchange the next label.
     Owned([Buffer; 2], usize),
     Lent(Box<Transfer>),
 }
@@ -84,7 +87,7 @@ impl Collectives {
     ) -> Result<Option<usize>, Error> {
         let (sequence, call) = self.history.next(collective.signature());
         let mut next = 0;
-        if self.queue.is_empty() && collective.len <= SMALL_BYTES {
+        if self.queue.is_empty() && collective.is_small() {
             let (input, output) = operands.as_slices();
             let attempt = Attempt { sequence, call, collective, input, output, next: &mut next };
             if self.small.run(attempt, spins, roster, peers)? {
@@ -125,13 +128,25 @@ impl Collectives {
         while let Some(first) = self.queue.front_mut() {
             let Queued { sequence, call, collective, .. } = *first;
             let finished = match &mut first.state {
-                State::Owned([input, output], next) if collective.len <= SMALL_BYTES => {
+                State::Owned([input, output], next) if collective.is_small() => {
                     let before = *next;
                     let attempt =
                         Attempt { sequence, call, collective: &collective, input, output, next };
                     let finished = self.small.run(attempt, 0, roster, turn.peers)?;
                     turn.moved |= *next != before;
                     finished
+                }
+                State::Owned(buffers, next) if collective.kind == Kind::Exchange => {
+                    let [input, output] = buffers;
+                    let mut exchange = Exchange { sequence, call, input, output };
+                    let swapped = exchange.swap_labels(next, roster, turn)?;
+                    if swapped && let Some(job) = exchange.rest(roster) {
+                        let loans = mem::take(buffers).map(Loan::from);
+                        let transfer = Transfer::new(job, loans, roster, turn.resources);
+                        first.state = State::Lent(Box::new(transfer));
+                        continue;
+                    }
+                    swapped
                 }
                 State::Owned(buffers, _) => {
                     let loans = mem::take(buffers).map(Loan::from);

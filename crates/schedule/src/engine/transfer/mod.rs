@@ -205,6 +205,7 @@ impl Transfer {
     /// block, the range is one that no memory has.
     fn range(&self, block: u64, start: usize) -> Range<usize> {
         let Range { start: first, end } = self.job.layout.block(block);
+        let end = first + self.job.plan.sent_bytes(block).min(end - first);
         first.wrapping_sub(start)..end.wrapping_sub(start)
     }
 

@@ -153,9 +153,13 @@ impl Transfer {
                 {
                     (Via::Fetched, Carrier::Peer)
                 }
-                (_, true) => {
+                (sources, true) => {
                     let range = self.range(step.block, theirs.starts[1] as usize);
-                    let kept = if step.delivers { Place::Scratch } else { Place::Output };
+                    let kept = match sources {
+                        _ if !step.delivers => Place::Output,
+                        [Place::Input] => Place::Input,
+                        _ => Place::Scratch,
+                    };
                     (Via::Written, carrier(theirs.write, range, Origin::Local(kept)))
                 }
                 ([Place::Input], _) if mine.read_input != NO_GRANT => (Via::InPlace, Carrier::Peer),
