@@ -165,8 +165,11 @@ impl NodeBuilder {
     }
 
     pub(crate) fn settings(&self) -> Result<(Settings, Tuning), Error> {
-        let tuning =
-            Tuning { schedule: self.schedule.unwrap_or_default(), block_bytes: self.block_size };
+        let tuning = Tuning {
+            schedule: self.schedule.unwrap_or_default(),
+            block_bytes: self.block_size,
+            stable: false,
+        };
         tuning.check()?;
         let default = Settings::default();
         let heartbeat_timeout = self.heartbeat_timeout.unwrap_or(default.heartbeat_timeout);

@@ -20,6 +20,7 @@ pub struct GroupOptions {
     schedule: Option<Schedule>,
     block_size: Option<usize>,
     own_buffers: bool,
+    stable: bool,
 }
 
 impl GroupOptions {
@@ -40,6 +41,13 @@ impl GroupOptions {
         Self { own_buffers, ..self }
     }
 
+    /// Delivers a multicast only once all members hold it, which costs a round trip. When its
+    /// sender dies, the survivors then deliver exactly the same messages. All members must agree on
+    /// it. Payloads always land in the pool, so [`own_buffers`](Self::own_buffers) has no effect.
+    pub fn stable(self, stable: bool) -> Self {
+        Self { stable, ..self }
+    }
+
     /// Takes from `tuning` what is not set.
     pub(crate) fn or(&self, tuning: Tuning) -> Self {
         let (schedule, block_size) =
@@ -57,9 +65,9 @@ pub struct Group {
     pub(crate) scope: Arc<Scope>,
     pub(crate) id: GroupId,
     pub(crate) name: GroupName,
-    rank: Rank,
-    members: Arc<[Address]>,
-    node: Node,
+    pub(crate) rank: Rank,
+    pub(crate) members: Arc<[Address]>,
+    pub(crate) node: Node,
     pub(crate) tuning: Tuning,
 }
 
@@ -70,8 +78,9 @@ impl Group {
         members: &[Address],
         options: &GroupOptions,
     ) -> Handle<Self> {
-        let GroupOptions { schedule, block_size, own_buffers } = options.or(node.tuning);
-        let tuning = Tuning { schedule: schedule.unwrap_or_default(), block_bytes: block_size };
+        let GroupOptions { schedule, block_size, own_buffers, stable } = options.or(node.tuning);
+        let tuning =
+            Tuning { schedule: schedule.unwrap_or_default(), block_bytes: block_size, stable };
         match node.scope.progress.with(|engine| engine.join(name, members, tuning, own_buffers)) {
             Err(error) => Handle::refused(error, name, None),
             Ok(Joining { group: id, rank, ticket }) => {

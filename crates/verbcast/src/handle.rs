@@ -25,6 +25,7 @@ pub struct Handle<T> {
 }
 
 /// Why the operation of a [`Handle`] failed, with what it can hand back.
+#[non_exhaustive]
 pub struct Failure<T> {
     /// What went wrong.
     pub error: Error,
@@ -33,6 +34,9 @@ pub struct Failure<T> {
     /// The buffers that the operation took. Their contents are unspecified, unless the call was
     /// refused. They are absent if a stalled peer on this host could still touch them.
     pub buffers: Option<T>,
+    /// For a send: whether the group had taken the message on, so that [`shrink`](crate::Group::shrink)
+    /// or [`rejoin`](crate::Group::rejoin) finishes it. Otherwise none of it was sent.
+    pub resumable: bool,
 }
 
 /// Turns an outcome into the operation's value, if it has what that takes.
@@ -81,7 +85,7 @@ impl<T> Handle<T> {
     }
 
     pub(crate) fn refused(error: Error, group: GroupName, buffers: Option<T>) -> Self {
-        Self::new(State::Ready(Err(Failure { error, group, buffers })))
+        Self::new(State::Ready(Err(Failure { error, group, buffers, resumable: false })))
     }
 
     pub(crate) fn running(
@@ -149,17 +153,18 @@ impl<T> Handle<T> {
         Some(match (mem::replace(&mut self.state, State::Over), found) {
             (State::Ready(result), _) => result,
             (State::Running { group, finish, .. }, Some(Found::Outcome(outcome))) => {
+                let resumable = outcome.kept;
                 match (outcome.error.clone(), finish(outcome)) {
                     (None, Some(value)) => Ok(value),
-                    (Some(error), buffers) => Err(Failure { error, group, buffers }),
+                    (Some(error), buffers) => Err(Failure { error, group, buffers, resumable }),
                     (None, None) => {
                         unreachable!("an operation that succeeds hands its buffers back")
                     }
                 }
             }
-            (State::Receiving { scope, wrap, .. }, Some(Found::Received(received))) => received
-                .map(|delivery| wrap(delivery, &scope))
-                .map_err(|Ended { group, error }| Failure { error, group, buffers: None }),
+            (State::Receiving { scope, wrap, .. }, Some(Found::Received(received))) => {
+                received.map(|delivery| wrap(delivery, &scope)).map_err(Failure::ended)
+            }
             _ => panic!("the handle was polled after it had completed"),
         })
     }
@@ -236,6 +241,12 @@ impl<T> Drop for Handle<T> {
 impl<T> fmt::Debug for Handle<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Handle").finish_non_exhaustive()
+    }
+}
+
+impl<T> Failure<T> {
+    pub(crate) fn ended(Ended { group, error }: Ended) -> Self {
+        Self { error, group, buffers: None, resumable: false }
     }
 }
 

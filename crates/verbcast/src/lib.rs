@@ -36,6 +36,7 @@ mod message;
 mod node;
 mod progress;
 mod queue;
+mod recovery;
 mod reductions;
 mod split;
 mod terms;
@@ -50,6 +51,7 @@ pub use mailbox::{Inbox, Mailbox};
 pub use message::{Message, Offer, Receipt};
 pub use node::Node;
 pub use queue::Queue;
+pub use recovery::{Departed, Recovered, Resumed};
 /// Links and one-sided writes, without groups.
 pub use verbcast_fabric as fabric;
 pub use verbcast_fabric::{Address, Buffer, Fabric, Frozen, Interfaces, Key, Pool, Ports};

@@ -18,6 +18,8 @@ pub struct Message {
     pub group: GroupName,
     /// Who sent it.
     pub sender: Rank,
+    /// Counts that sender's messages, to anyone and through all generations, from 1.
+    pub number: u64,
     /// Its header, which may be empty.
     pub header: Frozen,
     /// Its payload. It is frozen because it may still be on its way to other members from here.
@@ -53,8 +55,8 @@ impl Message {
     #[inline]
     pub(crate) fn new(delivery: Delivery, scope: &Arc<Scope>) -> Self {
         let receipt = Receipt::new(&delivery, scope);
-        let Delivery { name, sender, header, payload, .. } = delivery;
-        Self { group: name, sender, header, payload: payload.unwrap_or_default(), receipt }
+        let Delivery { name, sender, id: number, header, payload, .. } = delivery;
+        Self { group: name, sender, number, header, payload: payload.unwrap_or_default(), receipt }
     }
 
     /// A blocking receive, which needs no handle.

@@ -36,8 +36,7 @@ impl Queue {
 
     /// Like [`Group::recv`].
     pub fn recv(&self) -> Result<Message, Failure<()>> {
-        Message::wait_for(&self.scope, Inbox::Queue(self.id))
-            .map_err(|Ended { group, error }| Failure { error, group, buffers: None })
+        Message::wait_for(&self.scope, Inbox::Queue(self.id)).map_err(Failure::ended)
     }
 
     /// Like [`Group::start_recv`].
@@ -47,11 +46,9 @@ impl Queue {
 
     /// Like [`Group::recv_offer`].
     pub fn recv_offer(&self) -> Result<Offer, Failure<()>> {
-        self.start_recv_offer().wait().map_err(|Failure { error, group, .. }| Failure {
-            error,
-            group,
-            buffers: None,
-        })
+        self.start_recv_offer()
+            .wait()
+            .map_err(|Failure { error, group, .. }| Failure::ended(Ended { group, error }))
     }
 
     /// Like [`Group::start_recv_offer`].

@@ -10,7 +10,7 @@ use crate::plan::Rank;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
-    /// A member failed, and the group with it. Join a new generation to go on.
+    /// A member failed, and the group with it. Shrink it, or join a new generation, to go on.
     #[error("rank {rank} failed: {cause}")]
     Failed {
         /// The member that failed.
@@ -52,6 +52,21 @@ pub enum Error {
         /// The receiver that put the count out of reach.
         rank: Rank,
     },
+    /// A member has gone on to the group's next generation. Do the same.
+    #[error("the group is going on to its next generation")]
+    Superseded,
+    /// Too few members are left to be sure that the others do not go on too. Only a list from an
+    /// authority can help.
+    #[error("{left} of {of} members are left, which is no majority")]
+    NoMajority {
+        /// How many are not suspected.
+        left: usize,
+        /// How many the list had.
+        of: usize,
+    },
+    /// The others took this member to have failed, and go on without it.
+    #[error("the other members have gone on without this one")]
+    Expelled,
     /// The call was refused, and nothing was sent.
     #[error("{0}")]
     Invalid(String),
@@ -85,6 +100,13 @@ pub enum Cause {
     Link(String),
     /// It could not go on, for the reason given.
     GaveUp(String),
+    /// A member has evicted it.
+    Evicted {
+        /// That member.
+        by: Rank,
+    },
+    /// Another member suspects it.
+    Suspected,
 }
 
 impl fmt::Display for Cause {
@@ -93,6 +115,8 @@ impl fmt::Display for Cause {
             Self::Died => "its process ended, or it closed the link",
             Self::Silent => "it was silent for the heartbeat timeout",
             Self::Absent => "it did not join in time",
+            Self::Evicted { by } => return write!(f, "rank {by} evicted it"),
+            Self::Suspected => "another member suspects it",
             Self::Link(reason) | Self::GaveUp(reason) => reason,
         })
     }

@@ -163,7 +163,15 @@ impl Engine {
                     theirs.min(self.resources.settings.heartbeat_timeout)
             }
             Control::Goodbye => self.link_down(peer, None),
-            Control::Hello(hello) => self.on_hello(peer, channel, hello),
+            Control::Hello(hello) => {
+                if let Some((base, suspicions)) = &hello.shrunk {
+                    self.on_suspicions(peer, *base, Some(suspicions), true);
+                }
+                self.on_hello(peer, channel, hello)
+            }
+            Control::Suspicions(base, theirs) => {
+                self.on_suspicions(peer, base, theirs.as_ref(), false)
+            }
             Control::Refuse { name, differs } => {
                 if let Some(&index) = self.names.get(&name)
                     && let Some(from) = self.groups[index].roster.rank_of(peer)
@@ -212,8 +220,9 @@ impl Engine {
                 .map(|()| index),
             None => Err(None),
         };
+        let has_left = answer.is_err() && hello.formed && !self.has_moved_on(hello.name);
         match answer.map_err(|refusal| {
-            refusal.or(hello.formed.then_some(Control::Refuse { name: hello.name, differs: false }))
+            refusal.or(has_left.then_some(Control::Refuse { name: hello.name, differs: false }))
         }) {
             Ok(index) => {
                 self.peers.all[peer].routes[channel as usize] = Some((index, hello.rank));

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use verbcast_fabric::{Grant, Link};
 
 use super::collective::Call;
+use super::recovery::{Entry, Suspicions};
 use super::{Error, GroupName};
 use crate::plan::Rank;
 
@@ -130,6 +131,10 @@ fixed! {
         id: u64,
         acknowledged: u64,
     }
+    /// All members hold the sender's multicasts up to this ID.
+    10 Stable {
+        id: u64,
+    }
 }
 
 /// In place of a grant that is not given.
@@ -188,6 +193,9 @@ pub(super) struct Hello {
     pub(super) rank: Rank,
     /// Whether the sender knows that all have joined. If so, an unknown group has been left.
     pub(super) formed: bool,
+    /// In an attempt to shrink: the authority's generation that it stems from, and what the
+    /// sender has ruled out since.
+    pub(super) shrunk: Option<(GroupName, Suspicions)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -203,6 +211,8 @@ pub(super) enum Control {
         differs: bool,
     },
     Group(GroupControl),
+    /// Answers a `Hello` that knows less, or with `None` one that stems from an unknown generation.
+    Suspicions(GroupName, Option<Suspicions>),
 }
 
 /// What is said within a group, on the sender's channel.
@@ -219,6 +229,11 @@ pub(super) enum GroupControl {
     /// Answers `Pending`: the sender has finished that call, and sent all that it had for it.
     Passed {
         sequence: u64,
+    },
+    /// A part of what `author` brings from earlier generations.
+    Report {
+        author: Rank,
+        entries: Vec<Entry>,
     },
 }
 

@@ -13,6 +13,7 @@ mod operations;
 mod peers;
 mod planner;
 mod queue;
+mod recovery;
 mod settings;
 mod stream;
 mod tickets;
@@ -32,6 +33,7 @@ pub use peers::Dial;
 use peers::Peers;
 pub use planner::Planner;
 pub use queue::{Ended, Inbox, Listener, QueueId};
+pub use recovery::{Departure, Recovery, Resumption};
 pub use settings::{
     Generation, GroupName, MAX_BLOCK_BYTES, MAX_BLOCKS, MAX_HEADER_BYTES, MAX_MEMBERS, SMALL_BYTES,
     Settings, Tuning,
@@ -158,9 +160,13 @@ impl Engine {
         let mut turn =
             Turn { peers, resources, allowance: GROUP_TURN_BYTES, moved: false, again: false };
         group.advance(&mut turn);
-        let result = (turn.moved, GROUP_TURN_BYTES - turn.allowance, turn.again);
-        if group.finish_leaving(&mut self.peers, &mut self.resources) {
-            self.remove(index);
+        let (moved, used, again) = (turn.moved, GROUP_TURN_BYTES - turn.allowance, turn.again);
+        let formed = group.forming.is_some() && self.form(index);
+        let result = (moved || formed, used, again || formed);
+        if self.groups[index].finish_leaving(&mut self.peers, &mut self.resources) {
+            self.form(index);
+            let group = self.groups.remove(index);
+            self.release(index, group);
             return (true, result.1, false);
         }
         result
@@ -183,8 +189,9 @@ impl Engine {
         }
     }
 
-    fn remove(&mut self, index: usize) {
-        let mut group = self.groups.remove(index);
+    /// Lets go of all that a group had, which is no longer at `index`.
+    fn release(&mut self, index: usize, mut group: Group) {
+        group.recovery.resumed.into_iter().for_each(|resumed| self.abandon(resumed.ticket));
         self.names.remove(&group.roster.name);
         group.streams.receiver.release_budget(&mut self.resources);
         for member in &group.roster.members {

@@ -8,6 +8,7 @@ use verbcast_fabric::{Address, Buffer, Route};
 
 use super::group::{Group, Life, Member, Roster};
 use super::message::{Answer, Fixed, MAX_CHANNELS};
+use super::recovery::Origin;
 use super::stream::Streams;
 use super::{
     Collective, Delivery, Ended, Engine, Error, GroupId, GroupName, MAX_MEMBERS, Operands, Outcome,
@@ -36,39 +37,66 @@ impl Engine {
         tuning: Tuning,
         own_buffers: bool,
     ) -> Result<Joining, Error> {
+        let group = self.new_group(self.groups.vacant_key(), name, members, tuning, own_buffers)?;
+        let rank = group.roster.rank;
+        let (group, ticket) = self.start_forming(group, None, false);
+        Ok(Joining { group, rank, ticket })
+    }
+
+    /// A group that is to be put at `index`, and then [announced](Self::announce).
+    pub(super) fn new_group(
+        &mut self,
+        index: usize,
+        name: GroupName,
+        members: &[Address],
+        tuning: Tuning,
+        own_buffers: bool,
+    ) -> Result<Group, Error> {
         let rank = self.check_join(name, members, &tuning)?;
         let mut digest = blake3::Hasher::new();
         members.iter().for_each(|address| _ = digest.update(format!("{address} ").as_bytes()));
-        digest
-            .update(format!("{} {}", tuning.schedule, tuning.block_bytes.unwrap_or(0)).as_bytes());
-        let (index, serial, ticket) =
-            (self.groups.vacant_key(), self.next_serial(), self.resources.tickets.issue());
+        let Tuning { schedule, block_bytes, stable } = tuning;
+        digest.update(format!("{schedule} {} {stable}", block_bytes.unwrap_or(0)).as_bytes());
+        let member = |(rank, address)| {
+            Member::new(self.peers.know(address), Origin(name.generation, Rank(rank)))
+        };
+        let list = (0..).zip(members).map(member).collect();
         let roster = Roster {
             name,
             digest: std::array::from_fn(|at| digest.finalize().as_bytes()[at]),
             channel: index as u32,
             rank,
-            members: members.iter().map(|address| Member::new(self.peers.know(address))).collect(),
+            members: list,
             planner: Planner {
                 tuning,
                 hosts: Hosts::new(members.iter().map(Address::host)),
                 cost: Cost::default(),
             },
             joining: Some(self.resources.settings.join_timeout),
+            surveyed: false,
+            recovers: false,
+            shrunk: None,
             gone: 0,
         };
         let mut streams = Streams::default();
-        streams.receiver.waits_for_buffers = own_buffers;
-        let (life, collectives) = (Life::Greeting(ticket), Default::default());
-        self.groups.insert(Group {
-            serial,
+        streams.receiver.waits_for_buffers = own_buffers && !stable;
+        Ok(Group {
+            serial: self.next_serial(),
             roster,
-            life,
-            collectives,
+            life: Life::Greeting,
+            forming: None,
+            lineage: None,
+            recovery: Default::default(),
+            collectives: Default::default(),
             streams,
             leaving: None,
             active: false,
-        });
+        })
+    }
+
+    /// Makes a new group known by its name, and hands it the greetings that came before.
+    pub(super) fn announce(&mut self, index: usize) {
+        let name = self.groups[index].roster.name;
         self.names.insert(name, index);
         for peer in self.peers.linked.clone() {
             let early: Vec<_> = self.peers.all[peer]
@@ -77,11 +105,9 @@ impl Engine {
                 .collect();
             early.into_iter().for_each(|(channel, hello)| self.on_hello(peer, channel, hello));
         }
-        self.run_now(index);
-        Ok(Joining { group: GroupId { index, serial }, rank, ticket: Ticket(ticket) })
     }
 
-    fn check_join(
+    pub(super) fn check_join(
         &self,
         name: GroupName,
         members: &[Address],
@@ -174,7 +200,7 @@ impl Engine {
     }
 
     #[cold]
-    fn fail(&mut self, index: usize, error: Error) -> Error {
+    pub(super) fn fail(&mut self, index: usize, error: Error) -> Error {
         self.groups[index].fail(error.clone(), &mut self.peers, &mut self.resources);
         self.peers.flush();
         error
@@ -198,7 +224,7 @@ impl Engine {
             &mut self.peers,
             &mut self.resources,
         );
-        match group.streams.is_idle() {
+        match group.streams.is_idle(&group.roster) {
             true => self.peers.flush(),
             false => self.run_now(id.index),
         }
@@ -263,7 +289,7 @@ impl Engine {
                 let outcome = Outcome {
                     error: Some(error),
                     buffers: Some([Buffer::default(), buffer]),
-                    payload: None,
+                    ..Outcome::default()
                 };
                 self.resources.tickets.finish(ticket, outcome);
             }

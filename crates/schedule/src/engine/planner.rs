@@ -23,7 +23,7 @@ pub struct Planner {
 impl Planner {
     /// How `len` bytes are broadcast.
     pub fn choose(&self, members: u32, len: usize) -> Choice {
-        let Tuning { schedule, block_bytes } = self.tuning;
+        let Tuning { schedule, block_bytes, .. } = self.tuning;
         let parties = if schedule == Schedule::Auto { self.hosts.parties() } else { members };
         self.cost.choose(schedule, block_bytes, parties, len)
     }
@@ -50,11 +50,12 @@ impl Planner {
         }
     }
 
-    /// Takes all members' surveys, merged.
-    pub(super) fn agree(&mut self, merged: &[u8]) {
-        let Ok(Survey { seconds, unmapped, cores }) = bytemuck::try_pod_read_unaligned(merged)
+    /// Takes all members' surveys, merged. Returns whether any member brings streams.
+    pub(super) fn agree(&mut self, merged: &[u8]) -> bool {
+        let Ok(Survey { seconds, unmapped, recovers, cores }) =
+            bytemuck::try_pod_read_unaligned(merged)
         else {
-            return;
+            return false;
         };
         // A member that is alone has no links.
         let seconds = seconds.map(|time| if time.is_finite() { time } else { 0.0 });
@@ -63,6 +64,7 @@ impl Planner {
         let cores = Some(cores).filter(|&cores| self.hosts.count() == 1 && cores != 0);
         self.cost = Cost { block_s, byte_s, hop_s, queue_s, cores, fetched: unmapped == 0 };
         tracing::debug!(cost = ?self.cost, "agreed on the links' speed");
+        recovers != 0
     }
 }
 
@@ -72,16 +74,20 @@ impl Planner {
 pub(super) struct Survey {
     seconds: [f64; 4],
     /// Whether any link cannot map.
-    unmapped: u64,
+    unmapped: u32,
+    /// Whether any member brings streams from an earlier generation.
+    recovers: u32,
     cores: [u64; 16],
 }
 
 impl Survey {
-    const NOTHING: Self = Self { seconds: [f64::INFINITY; 4], unmapped: 0, cores: [0; 16] };
+    const NOTHING: Self =
+        Self { seconds: [f64::INFINITY; 4], unmapped: 0, recovers: 0, cores: [0; 16] };
 
     /// What this member knows of its links and cores, once its neighbours are linked.
     pub(super) fn of(roster: &Roster, peers: &Peers, settings: &Settings) -> Self {
-        let (hosts, mut survey) = (&roster.planner.hosts, Self::NOTHING);
+        let (hosts, mut survey) =
+            (&roster.planner.hosts, Self { recovers: roster.recovers.into(), ..Self::NOTHING });
         for rank in overlay(roster.len(), roster.rank) {
             if let Some(link) = roster.mapping(rank, peers)
                 && (hosts.count() == 1 || hosts.of(rank) != hosts.of(roster.rank))
@@ -91,6 +97,7 @@ impl Survey {
                     seconds: [block_s, byte_s, hop_s, queue_s],
                     unmapped: (!link.maps()).into(),
                     cores: settings.cores,
+                    recovers: 0,
                 });
             }
         }
@@ -101,6 +108,7 @@ impl Survey {
     fn merge(&mut self, other: &Self) {
         self.seconds.iter_mut().zip(other.seconds).for_each(|(own, other)| *own = own.min(other));
         self.unmapped |= other.unmapped;
+        self.recovers |= other.recovers;
         self.cores.iter_mut().zip(other.cores).for_each(|(own, other)| *own |= other);
     }
 

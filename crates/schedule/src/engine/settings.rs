@@ -64,13 +64,15 @@ pub struct GroupName {
     pub generation: Generation,
 }
 
-/// How a group moves large payloads. All members must agree on it.
+/// How a group moves and delivers payloads. All members must agree on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tuning {
     /// The plan for broadcasts and multicasts.
     pub schedule: Schedule,
     /// The block size; by default it follows from the length, the members and their links.
     pub block_bytes: Option<usize>,
+    /// Whether a multicast is delivered only once all members hold it.
+    pub stable: bool,
 }
 
 impl Tuning {

@@ -25,6 +25,8 @@ pub struct Outcome {
     pub buffers: Option<[Buffer; 2]>,
     /// An accepted message that had already landed in the pool, and is yet to be copied.
     pub payload: Option<Frozen>,
+    /// Whether a send's message is kept, so that a next generation finishes it.
+    pub kept: bool,
 }
 
 enum Slot {
@@ -80,6 +82,11 @@ impl Tickets {
         self.slots.insert(Slot::Pending(None))
     }
 
+    /// A ticket that nobody waits for.
+    pub(super) fn issue_abandoned(&mut self) -> usize {
+        self.slots.insert(Slot::Abandoned)
+    }
+
     pub(super) fn finish(&mut self, ticket: usize, outcome: Outcome) {
         match &mut self.slots[ticket] {
             Slot::Pending(waker) => {
@@ -96,7 +103,7 @@ impl Tickets {
             [Ok(input), Ok(output)] => Some([input, output]),
             _ => None,
         };
-        self.finish(ticket, Outcome { error, buffers, payload: None });
+        self.finish(ticket, Outcome { error, buffers, ..Outcome::default() });
     }
 
     /// Fails an operation once its loans are idle, or the grace is over.

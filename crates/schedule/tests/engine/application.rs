@@ -134,6 +134,7 @@ impl World {
         Tuning {
             schedule: self.pick(&[&Schedule::ALL[..], &[Schedule::Auto; 2]].concat()),
             block_bytes,
+            stable: false,
         }
     }
 
@@ -201,7 +202,7 @@ impl World {
             over => Ok(Outcome {
                 error: over.err().map(|error| *error),
                 buffers: Some([input, output]),
-                payload: None,
+                ..Outcome::default()
             }),
         };
         Operation::new(member.node, state)

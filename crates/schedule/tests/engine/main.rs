@@ -13,6 +13,7 @@ mod garbage;
 mod joining;
 mod leaving;
 mod mismatches;
+mod recovery;
 mod reductions;
 mod streams;
 mod world;

@@ -82,7 +82,7 @@ fn on_the_kind_or_the_operator() {
 fn a_member_that_waits_in_vain_learns_it_from_one_that_is_idle() {
     for_seeds(3, |seed| {
         let mut world = World::new(seed, 3);
-        let tuning = Tuning { schedule: Schedule::Chain, block_bytes: None };
+        let tuning = Tuning { schedule: Schedule::Chain, ..Tuning::default() };
         let group = world.form_with(name(0, 0), &[0, 1, 2], (tuning, false));
         // Rank 0 sends only to rank 1, which makes no call. Rank 2 waits for rank 0 all the same.
         let send = world.broadcast(&group, 0, 0, b"x");

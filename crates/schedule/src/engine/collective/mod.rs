@@ -73,6 +73,11 @@ impl Collectives {
         self.queue.is_empty()
     }
 
+    /// How many calls have ended.
+    pub(super) fn finished(&self) -> u64 {
+        self.queue.front().map_or(self.history.started(), |first| first.sequence)
+    }
+
     /// Runs a collective as far as it goes at once, and queues the rest. Returns its ticket, or
     /// `None` if it is complete. An error fails the group.
     #[inline(always)]
@@ -100,7 +105,14 @@ impl Collectives {
         Ok(Some(ticket))
     }
 
-    pub(super) fn enqueue(&mut self, collective: Collective, ticket: usize, buffers: [Buffer; 2]) {
+    /// Queues a call of the engine's own.
+    pub(super) fn enqueue(
+        &mut self,
+        collective: Collective,
+        buffers: [Buffer; 2],
+        resources: &mut Resources,
+    ) {
+        let ticket = resources.tickets.issue_abandoned();
         let (sequence, call) = self.history.next(collective.signature());
         self.queue.push_back(Queued {
             sequence,
@@ -182,8 +194,8 @@ impl Collectives {
             match self.queue.pop_front().map(|first| (first.ticket, first.state)) {
                 Some((ticket, State::Owned(buffers, _))) => {
                     // The first call of all is the one that ends the join.
-                    if roster.joining.take().is_some() {
-                        roster.planner.agree(&buffers[1]);
+                    if !mem::replace(&mut roster.surveyed, true) {
+                        roster.recovers = roster.planner.agree(&buffers[1]);
                     }
                     turn.resources
                         .tickets
@@ -218,11 +230,10 @@ impl Collectives {
         call: &Call,
         peers: &mut Peers,
     ) -> Result<(), Error> {
-        let first = self.queue.front();
-        if let Some(first) = first.filter(|first| first.sequence == sequence) {
+        if let Some(first) = self.queue.front().filter(|first| first.sequence == sequence) {
             return first.call.agree(call, roster.rank, from);
         }
-        if sequence < first.map_or(self.history.started(), |first| first.sequence)
+        if sequence < self.finished()
             && let Some(link) = roster.sending(from, peers)
         {
             Control::Group(GroupControl::Passed { sequence }).send(link, roster.channel);

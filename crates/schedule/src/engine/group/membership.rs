@@ -10,15 +10,14 @@ use super::{Contact, Group, Life};
 use crate::engine::message::{Control, GroupControl, Hello};
 use crate::engine::peers::Peers;
 use crate::engine::planner::Survey;
-use crate::engine::{Cause, Collective, Error, Outcome, Resources};
+use crate::engine::{Cause, Collective, Error, Resources};
 use crate::plan::{Rank, overlay};
 
 impl Group {
     pub(super) fn greet(
         &mut self,
-        ticket: usize,
         peers: &mut Peers,
-        resources: &Resources,
+        resources: &mut Resources,
     ) -> Result<(), Error> {
         for neighbour in overlay(self.roster.len(), self.roster.rank) {
             self.roster.reach(neighbour, peers)?;
@@ -26,7 +25,7 @@ impl Group {
         if self.silent_neighbour().is_none() {
             let survey = Survey::of(&self.roster, peers, &resources.settings);
             let copy = || resources.pool.copy_of(bytemuck::bytes_of(&survey));
-            self.collectives.enqueue(Collective::join(), ticket, [copy()?, copy()?]);
+            self.collectives.enqueue(Collective::join(), [copy()?, copy()?], resources);
             self.life = Life::Running;
         }
         Ok(())
@@ -52,7 +51,12 @@ impl Group {
         let Some(member) =
             member.filter(|_| hello.digest == self.roster.digest && hello.rank != self.roster.rank)
         else {
-            if self.roster.joining.is_some() {
+            // Attempts to shrink may differ in one generation. At most one of them forms.
+            if hello.shrunk.is_some()
+                || (self.roster.shrunk.is_some() && self.roster.joining.is_some())
+            {
+                return Err(None);
+            } else if self.roster.joining.is_some() {
                 self.fail(self.lists_differ(hello.rank), peers, resources);
             }
             return Err(Some(Control::Refuse { name: hello.name, differs: true }));
@@ -81,7 +85,9 @@ impl Group {
     }
 
     fn lists_differ(&self, other: Rank) -> Error {
-        let detail = "they joined with different member lists, schedules or block sizes".into();
+        let detail =
+            "they joined with different member lists, schedules, block sizes or kinds of delivery"
+                .into();
         Error::Mismatch { ranks: (self.roster.rank, other), detail }
     }
 
@@ -115,6 +121,13 @@ impl Group {
                     self.fail(error, peers, resources);
                 }
             }
+            GroupControl::Report { author, entries } if self.forming.is_some() => {
+                if let Err(error) = self.streams.handover.take(author, entries, &self.roster, peers)
+                {
+                    self.fail(error, peers, resources);
+                }
+            }
+            GroupControl::Report { .. } => {}
             GroupControl::Passed { sequence } => {
                 self.roster.members[from.index()].passed = Some(sequence)
             }
@@ -129,7 +142,7 @@ impl Group {
         peers: &mut Peers,
         resources: &mut Resources,
     ) {
-        let greeting = matches!(self.life, Life::Greeting(_));
+        let greeting = matches!(self.life, Life::Greeting) && self.roster.shrunk.is_none();
         let member = &mut self.roster.members[rank.index()];
         let heard = member.channel.take().is_some();
         match (&member.contact, cause) {
@@ -153,10 +166,12 @@ impl Group {
 
     /// Records that `rank` is gone. Whatever needs it from now on fails with `error`.
     pub(in crate::engine) fn lose(&mut self, rank: Rank, error: Error, resources: &mut Resources) {
-        let member = &mut self.roster.members[rank.index()];
-        if !matches!(member.contact, Contact::Gone(_)) {
-            self.streams.on_gone(rank, &error, resources);
-            member.contact = Contact::Gone(Box::new(error));
+        if !matches!(self.roster.members[rank.index()].contact, Contact::Gone(_)) {
+            // After a failure a member may only have gone on to the next generation.
+            if !matches!(self.life, Life::Failed(_)) {
+                self.streams.on_gone(&mut self.roster, rank, &error, resources);
+            }
+            self.roster.members[rank.index()].contact = Contact::Gone(Box::new(error));
             self.roster.gone += 1;
         }
     }
@@ -184,13 +199,7 @@ impl Group {
         if !self.roster.tell_all(&news(told), peers) {
             self.roster.tell_all(&news(gave_up("its reason is too long to send")), peers);
         }
-        if let Life::Greeting(ticket) =
-            std::mem::replace(&mut self.life, Life::Failed(error.clone()))
-        {
-            resources
-                .tickets
-                .finish(ticket, Outcome { error: Some(error.clone()), ..Outcome::default() });
-        }
+        self.life = Life::Failed(error.clone());
         self.collectives.abort(&error, &mut self.roster, peers, resources);
         self.streams.abort(&error, &mut self.roster, peers, resources);
     }
@@ -206,8 +215,11 @@ impl Group {
         }
         let left = Error::Left { rank: self.roster.rank };
         match self.life {
-            Life::Greeting(_) => self.fail(left, peers, resources),
-            Life::Running if self.collectives.is_idle() && self.streams.is_idle() => {
+            Life::Greeting => self.fail(left, peers, resources),
+            Life::Running if self.forming.is_some() && self.roster.surveyed => {
+                self.fail(left, peers, resources)
+            }
+            Life::Running if self.collectives.is_idle() && self.streams.is_idle(&self.roster) => {
                 self.collectives.abort(&left, &mut self.roster, peers, resources);
                 self.streams.abort(&left, &mut self.roster, peers, resources);
                 self.roster.tell_all(&Control::Group(GroupControl::Leave), peers);
@@ -232,6 +244,7 @@ impl Group {
                 && let Some(rank) = self.silent_neighbour()
             {
                 self.fail(Error::Failed { rank, cause: Cause::Absent }, peers, resources);
+                return true;
             }
         }
         if let Some(stuck) = &mut self.leaving {

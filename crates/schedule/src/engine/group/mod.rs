@@ -8,8 +8,11 @@ use std::time::Duration;
 pub(super) use roster::{Contact, Member, Roster};
 
 use super::collective::Collectives;
-use super::message::{Answer, Credit, Data, Fixed, Folded, Key, Notice, Open, Post, Stage, Status};
+use super::message::{
+    Answer, Credit, Data, Fixed, Folded, Key, Notice, Open, Post, Stable, Stage, Status,
+};
 use super::peers::Peers;
+use super::recovery::{Forming, Lineage, Recovery};
 use super::stream::Streams;
 use super::transfer::Transfer;
 use super::{Error, Resources};
@@ -17,8 +20,8 @@ use crate::plan::Rank;
 
 /// Where a group is in its life.
 pub(super) enum Life {
-    /// Waiting for the neighbours' greetings. The ticket is that of the join.
-    Greeting(usize),
+    /// Waiting for the neighbours' greetings.
+    Greeting,
     /// From the barrier that ends the join on.
     Running,
     Failed(Error),
@@ -28,6 +31,11 @@ pub(super) struct Group {
     pub(super) serial: u64,
     pub(super) roster: Roster,
     pub(super) life: Life,
+    pub(super) forming: Option<Forming>,
+    /// `None` while its predecessor has it, and once its successor does.
+    pub(super) lineage: Option<Lineage>,
+    /// What it has inherited, until the application asks.
+    pub(super) recovery: Recovery,
     pub(super) collectives: Collectives,
     pub(super) streams: Streams,
     /// Once the application has let go: for how long the remaining work has not moved.
@@ -72,8 +80,16 @@ impl Group {
                     Some(_) => Ok(()),
                 }
             }
-            Status::TAG => {
-                self.streams.on_status(member, from, parse::<Status>(from, message)?.0, resources)
+            Status::TAG => self.streams.on_status(
+                &mut self.roster,
+                from,
+                parse::<Status>(from, message)?.0,
+                resources,
+            ),
+            Stable::TAG => {
+                let id = parse::<Stable>(from, message)?.0.id;
+                self.streams.on_stable(&mut self.roster, from, id, resources);
+                Ok(())
             }
             Answer::TAG => {
                 self.streams.on_answer(from, parse::<Answer>(from, message)?.0, resources);
@@ -129,13 +145,17 @@ impl Group {
     }
 
     fn try_advance(&mut self, turn: &mut Turn<'_>) -> Result<(), Error> {
-        if let Life::Greeting(ticket) = self.life {
-            self.greet(ticket, turn.peers, turn.resources)?;
+        if let Life::Greeting = self.life {
+            self.greet(turn.peers, turn.resources)?;
         }
         if let Life::Running = self.life {
             // Each kind of work has its own allowance, so that neither starves the other.
             let allowance = turn.allowance;
             self.collectives.advance(&mut self.roster, turn)?;
+            // After a handover, the second call is the barrier which shows that all have committed.
+            if self.collectives.finished() > 1 {
+                self.streams.unpause();
+            }
             let left = std::mem::replace(&mut turn.allowance, allowance);
             self.streams.advance(&mut self.roster, turn)?;
             turn.allowance = turn.allowance.min(left);

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use verbcast_fabric::{Link, Route};
+use verbcast_fabric::{Address, Link, Route};
 
 use crate::engine::message::{Control, Hello};
 use crate::engine::peers::{Dial, Peers};
+use crate::engine::recovery::{Origin, Suspicions};
 use crate::engine::{Error, GroupName, Planner, collective, stream};
 use crate::plan::Rank;
 
@@ -21,6 +22,7 @@ pub(in crate::engine) enum Contact {
 
 pub(in crate::engine) struct Member {
     pub(in crate::engine) peer: usize,
+    pub(in crate::engine) origin: Origin,
     pub(in crate::engine) contact: Contact,
     /// The member's own channel for the group, while the link that it said so on lives.
     pub(in crate::engine) channel: Option<u32>,
@@ -39,14 +41,20 @@ pub(in crate::engine) struct Roster {
     pub(in crate::engine) planner: Planner,
     /// How long the other members still have to join. `None` once all have.
     pub(in crate::engine) joining: Option<Duration>,
+    /// Whether the call that shows that all have joined has ended.
+    pub(in crate::engine) surveyed: bool,
+    /// Whether this member brings streams from an earlier generation; after that call, whether any does.
+    pub(in crate::engine) recovers: bool,
+    /// How the list came about, if no authority gave it.
+    pub(in crate::engine) shrunk: Option<(GroupName, Suspicions)>,
     /// How many members are gone.
     pub(in crate::engine) gone: usize,
 }
 
 impl Member {
-    pub(in crate::engine) fn new(peer: usize) -> Self {
+    pub(in crate::engine) fn new(peer: usize, origin: Origin) -> Self {
         let (calls, stream) = Default::default();
-        Self { peer, contact: Contact::None, channel: None, passed: None, calls, stream }
+        Self { peer, origin, contact: Contact::None, channel: None, passed: None, calls, stream }
     }
 }
 
@@ -68,6 +76,10 @@ impl Roster {
             return Ok(());
         }
         Err(Error::Invalid(format!("there is no rank {rank} in a group of {}", self.len())))
+    }
+
+    pub(in crate::engine) fn addresses(&self, peers: &Peers) -> Vec<Address> {
+        self.members.iter().map(|member| peers.all[member.peer].address.clone()).collect()
     }
 
     pub(in crate::engine) fn rank_of(&self, peer: usize) -> Option<Rank> {
@@ -100,6 +112,7 @@ impl Roster {
                 digest: self.digest,
                 rank: self.rank,
                 formed: self.joining.is_none(),
+                shrunk: self.shrunk.clone().filter(|_| self.joining.is_some()),
             };
             Control::Hello(hello).send(link, self.channel);
             member.contact = Contact::Greeted;
@@ -108,7 +121,9 @@ impl Roster {
         if matches!(member.contact, Contact::None) {
             member.contact = Contact::Dialling;
             let address = peers.all[member.peer].address.clone();
-            peers.dials.push(Dial { address, patience: self.joining.unwrap_or_default() });
+            // A survivor is listening already.
+            let patience = self.joining.filter(|_| self.shrunk.is_none()).unwrap_or_default();
+            peers.dials.push(Dial { address, patience });
         }
         Ok(false)
     }

@@ -4,10 +4,15 @@
 //! broadcast by the group's plan. Posts of one sender share one link to each receiver, which keeps
 //! multicasts and direct messages in order without any relay having to stay for that.
 
+mod awaited;
 mod credit;
 mod direct;
+mod inherit;
+mod log;
 mod outgoing;
 mod receive;
+mod resend;
+mod rest;
 mod send;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -15,9 +20,12 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use bytemuck::Zeroable;
 use credit::Account;
 use direct::Direct;
+use inherit::Ending;
+use log::Log;
 pub use outgoing::{Outgoing, Payload, Until};
 pub use receive::Delivery;
 use receive::{Arrival, Large, Receiver};
+use rest::Rest;
 use send::Sender;
 use verbcast_fabric::{Buffer, Loan};
 
@@ -25,9 +33,13 @@ use super::collective::{BROADCAST, Call};
 use super::group::{Roster, Turn};
 use super::message::{Key, Open, Post};
 use super::peers::Peers;
+use super::recovery::Handover;
 use super::transfer::{Job, Transfer};
 use super::{Cause, Error, Resources};
 use crate::plan::{Layout, Plan, Rank, Schedule, Shape};
+
+/// The most transfers that peers may have opened before this member has begun them.
+const MAX_EARLY: usize = 1 << 20;
 
 /// The streams between this member and one other.
 #[derive(Default)]
@@ -35,9 +47,13 @@ pub(super) struct Lane {
     outbound: Account,
     /// The other member holds every message of this one's up to this ID.
     held: u64,
+    /// This member's messages to it alone.
+    log: Log,
     inbound: Account,
     /// The ID of its last post.
     seen: u64,
+    /// All members hold its multicasts up to this ID.
+    stable: u64,
     /// The ID of its last post that asked for a report, and the last ID reported as held.
     to_report: u64,
     reported: u64,
@@ -55,12 +71,27 @@ pub(super) struct Streams {
     transfers: Vec<Transfer>,
     /// Openings of transfers that this member has yet to start.
     early: HashMap<Key, Vec<(Rank, Open)>>,
+    /// What the members brought from earlier generations.
+    pub(super) handover: Handover,
+    endings: Vec<Ending>,
 }
 
 impl Streams {
     /// Whether nobody depends on this member for anything that has been started.
-    pub(super) fn is_idle(&self) -> bool {
-        self.sender.is_idle() && self.transfers.is_empty()
+    #[inline]
+    pub(super) fn is_idle(&self, roster: &Roster) -> bool {
+        let settled = !roster.planner.tuning.stable || self.sender.is_settled();
+        self.sender.is_clear() && self.transfers.is_empty() && settled
+    }
+
+    /// The ID of this member's last post.
+    pub(super) fn last_id(&self) -> u64 {
+        self.sender.last_id
+    }
+
+    /// All members have taken over their streams, so these may go on.
+    pub(super) fn unpause(&mut self) {
+        self.sender.paused = false;
     }
 
     pub(super) fn transfer(&mut self, key: Key) -> Option<&mut Transfer> {
@@ -68,37 +99,41 @@ impl Streams {
     }
 
     pub(super) fn on_open(&mut self, from: Rank, open: Open) -> Result<(), Error> {
-        match self.transfer(open.key) {
-            Some(transfer) => return transfer.on_open(from, open),
-            None => self.early.entry(open.key).or_default().push((from, open)),
+        if let Some(transfer) = self.transfer(open.key) {
+            return transfer.on_open(from, open);
         }
+        let is_full = self.early.len() >= MAX_EARLY;
+        let opens = self.early.entry(open.key).or_default();
+        if is_full || opens.iter().any(|(rank, _)| *rank == from) {
+            return Err(Error::protocol(from, "it opened too many edges"));
+        }
+        opens.push((from, open));
         Ok(())
     }
 
-    pub(super) fn on_gone(&mut self, rank: Rank, error: &Error, resources: &mut Resources) {
-        self.sender.on_gone(rank, error, resources);
-        self.receiver.notify(resources);
-    }
-
-    /// Starts this member's part in moving the payload of `post`. `other` is the other end of a
+    /// Starts this member's part in moving the payload of `post`. `only` is the receiver of a
     /// direct message.
     fn begin(
         &mut self,
         roster: &Roster,
-        root: Rank,
-        other: Rank,
+        (root, only): (Rank, Option<Rank>),
         post: &Post,
         output: Loan,
         resources: &Resources,
     ) -> Result<(), Error> {
         let layout = Layout::new(post.len as usize, 1, 1).in_blocks(post.block_bytes as usize);
         let (blocks, starts_full) = (layout.blocks(), root == roster.rank);
-        let plan: Box<dyn Plan> = match post.flags & Post::DIRECT {
-            0 => roster.planner.broadcast(
-                Schedule::ALL[post.schedule as usize],
-                Shape { members: roster.len(), rank: roster.rank, root, blocks },
-            ),
-            _ => Box::new(Direct { other, sends: starts_full, blocks }),
+        let rest = Rest::new(&self.handover, roster, (root, only), post, blocks);
+        let held = rest.as_ref().map_or_else(Vec::new, |rest| rest.held.clone());
+        let shape = Shape { members: roster.len(), rank: roster.rank, root, blocks };
+        let plan: Box<dyn Plan> = match (rest, only) {
+            (Some(rest), _) => Box::new(rest),
+            (None, None) => roster.planner.broadcast(Schedule::ALL[post.schedule as usize], shape),
+            (None, Some(to)) => Box::new(Direct {
+                other: if starts_full { to } else { root },
+                sends: starts_full,
+                blocks,
+            }),
         };
         let key = Key::message(root, post.id);
         let job = Job {
@@ -110,14 +145,12 @@ impl Streams {
             starts: [0; 2],
             in_place: false,
             starts_full,
-            sends_direct: starts_full && post.flags & Post::DIRECT != 0,
+            sends_direct: starts_full && only.is_some(),
         };
-        self.transfers.push(Transfer::new(
-            job,
-            [Buffer::default().into(), output],
-            roster,
-            resources,
-        ));
+        let mut transfer =
+            Transfer::new(job, [Buffer::default().into(), output], roster, resources);
+        held.into_iter().flatten().for_each(|block| transfer.hold(block));
+        self.transfers.push(transfer);
         self.early
             .remove(&key)
             .into_iter()
@@ -130,6 +163,9 @@ impl Streams {
         roster: &mut Roster,
         turn: &mut Turn<'_>,
     ) -> Result<(), Error> {
+        if self.sender.paused {
+            return Ok(());
+        }
         self.post_queued(roster, turn)?;
         self.accept_within_budget(roster, turn.resources)?;
         let mut index = 0;
@@ -141,7 +177,7 @@ impl Streams {
                     if transfer.sends_direct() =>
                 {
                     drop(self.transfers.remove(index).abort(roster, turn.peers));
-                    self.sender.settle(key.id, Some(gone), turn.resources);
+                    self.sender.awaited.settle(key.id, Some(gone), turn.resources);
                     turn.moved = true;
                     continue;
                 }
@@ -163,7 +199,7 @@ impl Streams {
                 }
                 None => {
                     drop(loans);
-                    self.sender.on_sent(key.id, turn.resources);
+                    self.sender.awaited.on_released(key.id, turn.resources);
                 }
             }
         }
@@ -171,7 +207,8 @@ impl Streams {
         Ok(())
     }
 
-    /// Fails all that is under way. Messages that have landed can still be taken.
+    /// Fails all that is under way. Messages that have landed can still be taken, and the blocks
+    /// of others are kept for the next generation.
     pub(super) fn abort(
         &mut self,
         error: &Error,
@@ -180,13 +217,11 @@ impl Streams {
         resources: &mut Resources,
     ) {
         for transfer in std::mem::take(&mut self.transfers) {
-            let key = transfer.key();
+            let (key, held) = (transfer.key(), transfer.held_runs());
             let loans = transfer.abort(roster, peers);
-            if let Some(ticket) = key
-                .sender()
-                .and_then(|sender| roster.members[sender.index()].stream.take_own_ticket(key.id))
-            {
-                resources.tickets.fail_after_drain(ticket, error.clone(), loans);
+            let lane = key.sender().map(|sender| &mut roster.members[sender.index()].stream);
+            if let Some(large) = lane.and_then(|lane| lane.large.get_mut(&key.id)) {
+                large.interrupt(loans, held, error, resources);
             }
         }
         for (from, open) in self.early.drain().flat_map(|(_, opens)| opens) {
@@ -195,6 +230,6 @@ impl Streams {
             }
         }
         self.sender.abort(error, resources);
-        self.receiver.abort(error, roster, resources);
+        self.receiver.abort(resources);
     }
 }

@@ -1,55 +1,54 @@
 //! The sending side of a group's streams.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
-use smallvec::SmallVec;
 use verbcast_fabric::Frozen;
 
-use super::{Outgoing, Payload, Streams, Until, credit};
+use super::awaited::{Awaited, Wait};
+use super::log::Log;
+use super::{Lane, Outgoing, Payload, Streams, Until, credit};
 use crate::engine::group::{Contact, Member, Roster, Turn};
-use crate::engine::message::{Answer, Fixed, Post, Status};
+use crate::engine::message::{Answer, Fixed, Post, Stable, Status};
 use crate::engine::peers::Peers;
 use crate::engine::{Error, MAX_HEADER_BYTES, Outcome, Resources, SMALL_BYTES};
 use crate::plan::{Choice, Rank, Schedule};
 
 /// Who a message is for, and what its sender waits for.
 #[derive(Clone, Copy)]
-struct Terms {
-    to: Option<Rank>,
-    until: Until,
+pub(super) struct Terms {
+    pub(super) to: Option<Rank>,
+    pub(super) until: Until,
 }
 
 /// A message that waits for credit or for a link.
-struct Queued {
-    terms: Terms,
-    header: Vec<u8>,
-    payload: Frozen,
-    ticket: usize,
-}
-
-/// A message that has been posted, and is not complete.
-struct Awaited {
-    ticket: usize,
-    /// Whether `wanted` counts acknowledgements, as against holders.
-    answers: bool,
-    wanted: usize,
-    got: usize,
-    /// The receivers that may yet count, sorted.
-    open: SmallVec<[Rank; 4]>,
-    /// Whether it also waits for the end of the payload's transfer.
-    sending: bool,
+pub(super) struct Queued {
+    pub(super) terms: Terms,
+    pub(super) header: Vec<u8>,
+    pub(super) payload: Frozen,
+    /// `None` once the group has failed, and the message waits for the next generation.
+    pub(super) ticket: Option<usize>,
 }
 
 #[derive(Default)]
 pub(super) struct Sender {
-    last_id: u64,
-    queue: VecDeque<Queued>,
-    awaited: BTreeMap<u64, Awaited>,
+    pub(super) last_id: u64,
+    /// Whether it waits for the other members to take over their streams.
+    pub(super) paused: bool,
+    /// Messages of earlier generations that some receiver lacks. They go before the queue.
+    pub(super) unfinished: VecDeque<(u64, Option<Rank>)>,
+    pub(super) queue: VecDeque<Queued>,
+    pub(super) awaited: Awaited,
+    /// Its multicasts.
+    pub(super) log: Log,
+    /// The last multicast that all hold, until they have been told.
+    stable: Option<u64>,
+    /// Why a multicast can never become stable.
+    stuck: Option<Error>,
 }
 
 impl Terms {
     #[inline]
-    fn receivers(self, roster: &Roster) -> impl Iterator<Item = Rank> + Clone + use<> {
+    pub(super) fn receivers(self, roster: &Roster) -> impl Iterator<Item = Rank> + Clone + use<> {
         let (me, ranks) = (roster.rank.0, self.to.map_or(0..roster.len(), |to| to.0..to.0 + 1));
         ranks.filter(move |&rank| rank != me).map(Rank)
     }
@@ -61,13 +60,36 @@ impl Terms {
 
     /// Whether every receiver has a link, and credit for a message of this cost.
     #[inline]
-    fn can_post(self, cost: u64, roster: &mut Roster, peers: &mut Peers) -> Result<bool, Error> {
+    pub(super) fn can_post(
+        receivers: impl Iterator<Item = Rank>,
+        cost: u64,
+        roster: &mut Roster,
+        peers: &mut Peers,
+    ) -> Result<bool, Error> {
         let mut ready = true;
-        for rank in self.receivers(roster) {
+        for rank in receivers {
             ready &= roster.reach(rank, peers)?
                 && roster.members[rank.index()].stream.outbound.affords(cost);
         }
         Ok(ready)
+    }
+}
+
+/// Sends a post to one receiver, with the two parts that follow it.
+#[inline]
+pub(super) fn send_post(
+    post: &Post,
+    [first, second]: [&[u8]; 2],
+    to: Rank,
+    roster: &mut Roster,
+    peers: &mut Peers,
+) {
+    roster.members[to.index()].stream.outbound.post(credit::cost(post.header_len.into(), post.len));
+    if let Some(link) = roster.sending(to, peers) {
+        let parts =
+            post.send(link, roster.channel, first.len() + second.len()).split_at_mut(first.len());
+        parts.0.copy_from_slice(first);
+        parts.1.copy_from_slice(second);
     }
 }
 
@@ -124,10 +146,10 @@ impl Streams {
         let (terms, bytes) = (Terms { to, until: message.until }, message.bytes());
         let cost = credit::cost(message.header.len(), bytes.len() as u64);
         if bytes.len() <= SMALL_BYTES
-            && self.sender.queue.is_empty()
-            && terms.can_post(cost, roster, peers)?
+            && self.sender.is_clear()
+            && Terms::can_post(terms.receivers(roster), cost, roster, peers)?
         {
-            let post = self.sender.post(terms, message.header, bytes, (0, 0), roster, peers);
+            let post = self.sender.post(terms, [message.header, bytes], None, roster, peers);
             if terms.until == Until::Free {
                 return Ok(None);
             }
@@ -139,14 +161,9 @@ impl Streams {
             Payload::Slice(bytes) => resources.pool.copy_of(bytes)?.freeze(),
             Payload::Frozen(frozen) => frozen.clone(),
         };
-        let ticket = resources.tickets.issue();
-        self.sender.queue.push_back(Queued {
-            terms,
-            header: message.header.to_vec(),
-            payload,
-            ticket,
-        });
-        Ok(Some(ticket))
+        let (header, ticket) = (message.header.to_vec(), Some(resources.tickets.issue()));
+        self.sender.queue.push_back(Queued { terms, header, payload, ticket });
+        Ok(ticket)
     }
 
     pub(super) fn post_queued(
@@ -154,19 +171,23 @@ impl Streams {
         roster: &mut Roster,
         turn: &mut Turn<'_>,
     ) -> Result<(), Error> {
-        while let Some(first) = self.sender.queue.front() {
-            let ready = first.terms.can_post(
-                credit::cost(first.header.len(), first.payload.len() as u64),
-                roster,
-                turn.peers,
-            );
-            if ready == Ok(false) {
-                break;
+        self.sender.stuck.take().map_or(Ok(()), Err)?;
+        if let Some(id) = self.sender.stable.take() {
+            for rank in roster.others() {
+                roster
+                    .sending(rank, turn.peers)
+                    .into_iter()
+                    .for_each(|link| _ = Stable { id }.send(link, roster.channel, 0));
             }
-            let Some(Queued { terms, header, payload, ticket }) = self.sender.queue.pop_front()
-            else {
-                break;
-            };
+        }
+        if !self.repost(roster, turn)? {
+            return Ok(());
+        }
+        while let Some(first) = self.sender.queue.front() {
+            let cost = credit::cost(first.header.len(), first.payload.len() as u64);
+            let ready = Terms::can_post(first.terms.receivers(roster), cost, roster, turn.peers);
+            let next = (ready != Ok(false)).then(|| self.sender.queue.pop_front()).flatten();
+            let Some(Queued { terms, header, payload, ticket: Some(ticket) }) = next else { break };
             turn.moved = true;
             if let Err(error) = ready {
                 turn.resources
@@ -174,29 +195,12 @@ impl Streams {
                     .finish(ticket, Outcome { error: Some(error), ..Outcome::default() });
                 continue;
             }
-            let Choice { schedule, block_bytes } = match terms.to {
-                None => roster.planner.choose(roster.len(), payload.len()),
-                Some(_) => roster.planner.choose_direct(payload.len()),
-            };
-            let schedule = Schedule::ALL.iter().position(|&it| it == schedule).unwrap_or_default();
-            let post = self.sender.post(
-                terms,
-                &header,
-                &payload,
-                (block_bytes as u32, schedule as u8),
-                roster,
-                turn.peers,
-            );
+            let large = (payload.len() > SMALL_BYTES).then_some(&payload);
+            let inline = if large.is_some() { &[] } else { &payload[..] };
+            let post = self.sender.post(terms, [&header, inline], large, roster, turn.peers);
             self.sender.await_post(terms, &post, ticket, roster, turn.resources);
-            if payload.len() > SMALL_BYTES {
-                self.begin(
-                    roster,
-                    roster.rank,
-                    terms.to.unwrap_or_default(),
-                    &post,
-                    payload.into(),
-                    turn.resources,
-                )?;
+            if large.is_some() {
+                self.begin(roster, (roster.rank, terms.to), &post, payload.into(), turn.resources)?;
             }
         }
         Ok(())
@@ -204,12 +208,12 @@ impl Streams {
 
     pub(in crate::engine) fn on_status(
         &mut self,
-        member: &mut Member,
+        roster: &mut Roster,
         from: Rank,
         status: Status,
         resources: &mut Resources,
     ) -> Result<(), Error> {
-        let lane = &mut member.stream;
+        let lane = &mut roster.members[from.index()].stream;
         if status.held < lane.held
             || status.held > self.sender.last_id
             || status.taken_bytes < lane.outbound.taken
@@ -217,15 +221,8 @@ impl Streams {
             return Err(Error::protocol(from, "its status is impossible"));
         }
         lane.outbound.taken = status.taken_bytes;
-        let mut next = std::mem::replace(&mut lane.held, status.held) + 1;
-        while let Some((&id, awaited)) =
-            self.sender.awaited.range(next..).next().filter(|(id, _)| **id <= status.held)
-        {
-            if !awaited.answers {
-                self.sender.count(id, from, Ok(()), resources);
-            }
-            next = id + 1;
-        }
+        self.sender.awaited.on_held(from, lane.held, status.held, resources);
+        self.sender.release(lane, status.held, roster.planner.tuning.stable, resources);
         Ok(())
     }
 
@@ -235,57 +232,82 @@ impl Streams {
         answer: Answer,
         resources: &mut Resources,
     ) {
-        if let Some(&Awaited { wanted, answers: true, .. }) = self.sender.awaited.get(&answer.id) {
-            let word = if answer.acknowledged != 0 {
-                Ok(())
-            } else {
-                Err(Error::Unacknowledged { wanted, rank: from })
-            };
-            self.sender.count(answer.id, from, word, resources);
+        self.sender.awaited.on_answer(from, answer.id, answer.acknowledged != 0, resources);
+    }
+
+    /// A member of a running group is gone. Only one that has left needs no message any more.
+    pub(in crate::engine) fn on_gone(
+        &mut self,
+        roster: &mut Roster,
+        rank: Rank,
+        error: &Error,
+        resources: &mut Resources,
+    ) {
+        let (Member { stream: lane, .. }, sender) =
+            (&mut roster.members[rank.index()], &mut self.sender);
+        let stable = roster.planner.tuning.stable;
+        sender.awaited.on_gone(rank, error, resources);
+        match error {
+            Error::Left { .. } => sender.release(lane, sender.last_id, stable, resources),
+            _ if stable && !sender.log.messages.is_empty() => sender.stuck = Some(error.clone()),
+            _ => {}
         }
+        self.receiver.notify(resources);
     }
 }
 
 impl Sender {
-    pub(super) fn is_idle(&self) -> bool {
-        self.queue.is_empty()
+    /// Whether a new message would be the next to be posted.
+    #[inline]
+    pub(super) fn is_clear(&self) -> bool {
+        !self.paused && self.unfinished.is_empty() && self.queue.is_empty()
+    }
+
+    /// Whether all have been told of every multicast that they hold it.
+    pub(super) fn is_settled(&self) -> bool {
+        self.log.messages.is_empty() && self.stable.is_none()
     }
 
     #[inline]
     fn post(
         &mut self,
         terms: Terms,
-        header: &[u8],
-        payload: &[u8],
-        (block_bytes, schedule): (u32, u8),
+        inline: [&[u8]; 2],
+        large: Option<&Frozen>,
         roster: &mut Roster,
         peers: &mut Peers,
     ) -> Post {
         self.last_id += 1;
-        let wish = match terms.until {
-            Until::Free => 0,
-            Until::Held(_) | Until::AllHold => Post::REPORT,
-            Until::Acknowledged(_) => Post::ANSWER,
-        };
-        let flags = wish | if terms.to.is_some() { Post::DIRECT } else { 0 };
-        let post = Post {
+        // A large payload is kept, and a multicast is not stable, until all say that they hold it.
+        let reports = matches!(terms.until, Until::Held(_) | Until::AllHold)
+            || large.is_some()
+            || roster.planner.tuning.stable;
+        let flag = |flag, is_set| if is_set { flag } else { 0 };
+        let mut post = Post {
             id: self.last_id,
-            len: payload.len() as u64,
-            block_bytes,
-            header_len: header.len() as u16,
-            schedule,
-            flags,
+            len: inline[1].len() as u64,
+            block_bytes: 0,
+            header_len: inline[0].len() as u16,
+            schedule: 0,
+            flags: flag(Post::REPORT, reports)
+                | flag(Post::ANSWER, matches!(terms.until, Until::Acknowledged(_)))
+                | flag(Post::DIRECT, terms.to.is_some()),
         };
-        let inline = if payload.len() <= SMALL_BYTES { payload } else { &[] };
-        for rank in terms.receivers(roster) {
-            roster.members[rank.index()].stream.outbound.post(credit::cost(header.len(), post.len));
-            if let Some(link) = roster.sending(rank, peers) {
-                let (first, second) = post
-                    .send(link, roster.channel, header.len() + inline.len())
-                    .split_at_mut(header.len());
-                first.copy_from_slice(header);
-                second.copy_from_slice(inline);
-            }
+        if let Some(payload) = large {
+            let Choice { schedule, block_bytes } = match terms.to {
+                None => roster.planner.choose(roster.len(), payload.len()),
+                Some(_) => roster.planner.choose_direct(payload.len()),
+            };
+            let schedule = Schedule::ALL.iter().position(|&it| it == schedule).unwrap_or_default();
+            (post.len, post.block_bytes, post.schedule) =
+                (payload.len() as u64, block_bytes as u32, schedule as u8);
+        }
+        terms.receivers(roster).for_each(|rank| send_post(&post, inline, rank, roster, peers));
+        let lacking = terms.count(roster) as u32;
+        if lacking != 0 {
+            let log =
+                terms.to.map_or(&mut self.log, |to| &mut roster.members[to.index()].stream.log);
+            log.keep(post, inline, large.cloned().unwrap_or_default(), lacking);
         }
         post
     }
@@ -304,51 +326,40 @@ impl Sender {
             Until::Held(wanted) | Until::Acknowledged(wanted) => (wanted, false),
         };
         let open = terms.receivers(roster).filter(|_| wanted != 0).collect();
-        let (answers, sending) =
-            (post.flags & Post::ANSWER != 0, frees && post.len > SMALL_BYTES as u64);
-        self.awaited.insert(post.id, Awaited { ticket, answers, wanted, got: 0, open, sending });
-        self.settle(post.id, None, resources);
+        let users =
+            if frees && !post.is_small() { 1 + u8::from(terms.count(roster) != 0) } else { 0 };
+        let answers = post.flags & Post::ANSWER != 0;
+        self.awaited.insert(
+            post.id,
+            Wait { ticket, answers, wanted, got: 0, open, users },
+            resources,
+        );
     }
 
-    /// Counts a receiver for a message, or with an error rules it out.
-    fn count(&mut self, id: u64, from: Rank, word: Result<(), Error>, resources: &mut Resources) {
-        if let Some(awaited) = self.awaited.get_mut(&id)
-            && let Ok(index) = awaited.open.binary_search(&from)
-        {
-            awaited.open.remove(index);
-            awaited.got += usize::from(word.is_ok());
-            let error = word.err().filter(|_| awaited.got + awaited.open.len() < awaited.wanted);
-            self.settle(id, error, resources);
+    /// A receiver needs no message up to ID `held` any more. The logs drop what none needs.
+    fn release(&mut self, lane: &mut Lane, held: u64, stable: bool, resources: &mut Resources) {
+        let before = std::mem::replace(&mut lane.held, held);
+        for log in [&mut lane.log, &mut self.log] {
+            log.credit(before, held);
+            while let Some(post) = log.pop() {
+                if !post.is_small() {
+                    self.awaited.on_released(post.id, resources);
+                }
+                if stable && post.flags & Post::DIRECT == 0 {
+                    self.stable = Some(post.id);
+                }
+            }
         }
     }
 
-    /// Completes a send if there is an error, or nothing more to wait for.
-    pub(super) fn settle(&mut self, id: u64, error: Option<Error>, resources: &mut Resources) {
-        if let Some(awaited) = self.awaited.get(&id)
-            && (error.is_some() || (awaited.got >= awaited.wanted && !awaited.sending))
-        {
-            resources.tickets.finish(awaited.ticket, Outcome { error, ..Outcome::default() });
-            self.awaited.remove(&id);
-        }
-    }
-
-    pub(super) fn on_sent(&mut self, id: u64, resources: &mut Resources) {
-        self.awaited.entry(id).and_modify(|awaited| awaited.sending = false);
-        self.settle(id, None, resources);
-    }
-
-    pub(super) fn on_gone(&mut self, rank: Rank, error: &Error, resources: &mut Resources) {
-        for id in self.awaited.keys().copied().collect::<Vec<_>>() {
-            self.count(id, rank, Err(error.clone()), resources);
-        }
-    }
-
+    /// Fails every send. The messages stay, for the next generation.
     pub(super) fn abort(&mut self, error: &Error, resources: &mut Resources) {
-        let posted = std::mem::take(&mut self.awaited).into_values().map(|awaited| awaited.ticket);
-        for ticket in posted.chain(self.queue.drain(..).map(|queued| queued.ticket)) {
-            resources
-                .tickets
-                .finish(ticket, Outcome { error: Some(error.clone()), ..Outcome::default() });
+        self.awaited.abort(error, resources);
+        for ticket in self.queue.iter_mut().filter_map(|queued| queued.ticket.take()) {
+            resources.tickets.finish(
+                ticket,
+                Outcome { error: Some(error.clone()), kept: true, ..Outcome::default() },
+            );
         }
     }
 }

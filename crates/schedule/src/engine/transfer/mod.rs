@@ -20,6 +20,7 @@ use super::collective::{Call, Kernel};
 use super::group::{Roster, Turn};
 use super::message::{Fixed, Key, NO_GRANT, Notice, Open, Stage};
 use super::peers::Peers;
+use super::recovery::MAX_RUNS;
 use super::{Error, Resources};
 use crate::plan::{Cost, Layout, Place, Plan, Rank, Step};
 
@@ -195,7 +196,21 @@ impl Transfer {
         self.held.get((block / 64) as usize).is_none_or(|word| word >> (block % 64) & 1 == 1)
     }
 
-    fn hold(&mut self, block: u64) {
+    /// The first runs of blocks that have come.
+    pub(super) fn held_runs(&self) -> Vec<Range<u64>> {
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        let blocks = if self.job.starts_full { 0 } else { self.job.layout.blocks() };
+        for block in (0..blocks).filter(|&block| self.holds(block)) {
+            match (runs.len(), runs.last_mut()) {
+                (_, Some(last)) if last.end == block => last.end += 1,
+                (MAX_RUNS, _) => break,
+                _ => runs.push(block..block + 1),
+            }
+        }
+        runs
+    }
+
+    pub(super) fn hold(&mut self, block: u64) {
         if let Some(word) = self.held.get_mut((block / 64) as usize) {
             *word |= 1 << (block % 64);
         }

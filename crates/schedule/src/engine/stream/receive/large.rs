@@ -3,21 +3,30 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::ops::Range;
 
 use verbcast_fabric::{Buffer, Frozen, Loan};
 
 use super::Receiver;
 use crate::engine::group::Roster;
 use crate::engine::message::Post;
-use crate::engine::stream::{Lane, Streams};
+use crate::engine::stream::Streams;
 use crate::engine::transfer::Transfer;
 use crate::engine::{Error, MAX_BLOCK_BYTES, MAX_BLOCKS, Outcome, Resources};
 use crate::plan::{Rank, Schedule};
 
-pub(in crate::engine::stream) enum Large {
-    Offered(Post),
-    /// On its way into a pooled buffer of this length, which is charged to the budget.
-    Pooled(usize, Claim),
+pub(in crate::engine::stream) struct Large {
+    pub(super) post: Post,
+    pub(super) header: Frozen,
+    pub(super) state: State,
+}
+
+pub(super) enum State {
+    Offered,
+    /// On its way into a pooled buffer, which is charged to the budget.
+    Pooled(Claim),
+    /// The group failed when these runs of blocks were in the pooled buffer.
+    Interrupted(Loan, Vec<Range<u64>>, Claim),
     /// On its way into the application's buffer, which the ticket hands back.
     Own(usize),
     /// Whole, and charged until it is taken.
@@ -25,7 +34,7 @@ pub(in crate::engine::stream) enum Large {
 }
 
 /// What the application has said about a message that is on its way into the pool.
-pub(in crate::engine::stream) enum Claim {
+pub(super) enum Claim {
     None,
     /// It accepted the offer, too late for its buffer to be written directly.
     CopyTo(usize, Buffer),
@@ -42,20 +51,69 @@ impl Large {
     }
 
     pub(super) fn is_held(&self) -> bool {
-        matches!(self, Self::Landed(_))
+        matches!(self.state, State::Landed(_))
+    }
+
+    /// The runs of blocks that are here, unless the whole message is.
+    pub(in crate::engine::stream) fn partly_held(&self) -> Option<Vec<Range<u64>>> {
+        match &self.state {
+            State::Landed(_) => None,
+            State::Interrupted(_, runs, _) => Some(runs.clone()),
+            _ => Some(Vec::new()),
+        }
+    }
+
+    /// The group has failed, and the message's transfer has stopped with `held` blocks here. An
+    /// accept fails, so the next generation offers the message again.
+    pub(in crate::engine::stream) fn interrupt(
+        &mut self,
+        loans: [Loan; 2],
+        held: Vec<Range<u64>>,
+        error: &Error,
+        resources: &mut Resources,
+    ) {
+        match mem::replace(&mut self.state, State::Offered) {
+            State::Own(ticket) => resources.tickets.fail_after_drain(ticket, error.clone(), loans),
+            State::Pooled(mut claim) => {
+                if let Claim::CopyTo(ticket, buffer) = claim {
+                    hand_back(ticket, buffer, Err(error.clone()), resources);
+                    claim = Claim::None;
+                }
+                let [_, loan] = loans;
+                self.state = State::Interrupted(loan, held, claim);
+            }
+            other => self.state = other,
+        }
     }
 }
 
-impl Lane {
-    /// Removes a message that is going into the application's buffer, and returns its ticket.
-    pub(in crate::engine::stream) fn take_own_ticket(&mut self, id: u64) -> Option<usize> {
-        let Some(&Large::Own(ticket)) = self.large.get(&id) else { return None };
-        self.large.remove(&id);
-        Some(ticket)
-    }
+/// Ends an accept that did not write the application's buffer directly.
+fn hand_back(
+    ticket: usize,
+    buffer: Buffer,
+    payload: Result<Frozen, Error>,
+    resources: &mut Resources,
+) {
+    let (buffers, error) = (Some([Buffer::default(), buffer]), payload.as_ref().err().cloned());
+    resources
+        .tickets
+        .finish(ticket, Outcome { error, buffers, payload: payload.ok(), kept: false });
 }
 
 impl Streams {
+    /// Starts receiving a message into `loan`.
+    pub(super) fn begin_receiving(
+        &mut self,
+        roster: &Roster,
+        sender: Rank,
+        post: &Post,
+        loan: Loan,
+        resources: &Resources,
+    ) -> Result<(), Error> {
+        let only = (post.flags & Post::DIRECT != 0).then_some(roster.rank);
+        self.begin(roster, (sender, only), post, loan, resources)
+    }
+
     /// Starts receiving a message into the pool, if it is still only offered.
     pub(super) fn accept_into_pool(
         &mut self,
@@ -64,7 +122,7 @@ impl Streams {
         id: u64,
         resources: &mut Resources,
     ) -> Result<(), Error> {
-        let Some(large @ &mut Large::Offered(post)) =
+        let Some(&mut Large { post, state: ref mut state @ State::Offered, .. }) =
             roster.members[sender.index()].stream.large.get_mut(&id)
         else {
             return Ok(());
@@ -72,8 +130,8 @@ impl Streams {
         let buffer = resources.pool.recycled(post.len as usize)?;
         self.receiver.charged += buffer.len();
         resources.charged += buffer.len();
-        *large = Large::Pooled(buffer.len(), Claim::None);
-        self.begin(roster, sender, sender, &post, buffer.into(), resources)
+        *state = State::Pooled(Claim::None);
+        self.begin_receiving(roster, sender, &post, buffer.into(), resources)
     }
 
     /// Takes in offered messages, oldest first, while the budget has room for them.
@@ -83,7 +141,8 @@ impl Streams {
         resources: &mut Resources,
     ) -> Result<(), Error> {
         while let Some(&(sender, id)) = self.receiver.offered.front() {
-            if let Some(Large::Offered(post)) = roster.members[sender.index()].stream.large.get(&id)
+            if let Some(Large { post, state: State::Offered, .. }) =
+                roster.members[sender.index()].stream.large.get(&id)
                 && !self.receiver.waits_for_buffers
             {
                 let budget = resources.settings.memory_budget;
@@ -117,27 +176,23 @@ impl Streams {
     ) -> Result<(), Error> {
         let lane = &mut roster.members[sender.index()].stream;
         let payload = self.receiver.take_landed(&mut lane.large, id, resources);
-        match (lane.large.get_mut(&id), into) {
-            (Some(large @ &mut Large::Offered(post)), Some((ticket, buffer))) => {
-                *large = Large::Own(ticket);
-                return self.begin(roster, sender, sender, &post, buffer.into(), resources);
+        let large = lane.large.get_mut(&id).map(|large| (large.post, &mut large.state));
+        match (large, into) {
+            (Some((post, state @ State::Offered)), Some((ticket, buffer))) if failure.is_none() => {
+                *state = State::Own(ticket);
+                return self.begin_receiving(roster, sender, &post, buffer.into(), resources);
             }
-            (Some(Large::Offered(_)), None) => {
+            (Some((_, State::Offered)), None) if failure.is_none() => {
                 self.accept_into_pool(roster, sender, id, resources)?;
                 return self.accept(roster, (sender, id), None, failure, resources);
             }
-            (Some(Large::Pooled(_, claim)), into) => {
+            (Some((_, State::Pooled(claim))), into) => {
                 *claim =
                     into.map_or(Claim::Discard, |(ticket, buffer)| Claim::CopyTo(ticket, buffer))
             }
             (_, Some((ticket, buffer))) => {
-                let error = payload
-                    .is_none()
-                    .then(|| failure.cloned().unwrap_or(Error::Left { rank: roster.rank }));
-                resources.tickets.finish(
-                    ticket,
-                    Outcome { error, buffers: Some([Buffer::default(), buffer]), payload },
-                );
+                let error = failure.cloned().unwrap_or(Error::Left { rank: roster.rank });
+                hand_back(ticket, buffer, payload.ok_or(error), resources);
             }
             (_, None) => {}
         }
@@ -157,7 +212,7 @@ impl Receiver {
         id: u64,
         resources: &mut Resources,
     ) -> Option<Frozen> {
-        let Some(Large::Landed(payload)) =
+        let Some(Large { state: State::Landed(payload), .. }) =
             large.get(&id).is_some_and(Large::is_held).then(|| large.remove(&id))?
         else {
             return None;
@@ -176,19 +231,16 @@ impl Receiver {
         resources: &mut Resources,
     ) -> bool {
         let (id, lane) = (transfer.key().id, &mut roster.members[sender.index()].stream);
-        let Some(large @ Large::Pooled(..)) = lane.large.get_mut(&id) else { return false };
+        let Some(Large { state: state @ State::Pooled(_), .. }) = lane.large.get_mut(&id) else {
+            return false;
+        };
         let Some(payload) = transfer.freeze() else { return false };
-        match mem::replace(large, Large::Landed(payload)) {
-            Large::Pooled(_, Claim::CopyTo(ticket, buffer)) => {
-                let payload = self.take_landed(&mut lane.large, id, resources);
-                resources.tickets.finish(
-                    ticket,
-                    Outcome { error: None, buffers: Some([Buffer::default(), buffer]), payload },
-                );
+        match mem::replace(state, State::Landed(payload.clone())) {
+            State::Pooled(Claim::CopyTo(ticket, buffer)) => {
+                self.take_landed(&mut lane.large, id, resources);
+                hand_back(ticket, buffer, Ok(payload), resources);
             }
-            Large::Pooled(_, Claim::Discard) => {
-                drop(self.take_landed(&mut lane.large, id, resources))
-            }
+            State::Pooled(Claim::Discard) => drop(self.take_landed(&mut lane.large, id, resources)),
             _ => self.notify(resources),
         }
         self.may_report(sender);
@@ -204,40 +256,18 @@ impl Receiver {
         loans: [Loan; 2],
         resources: &mut Resources,
     ) {
-        if let Some(ticket) = roster.members[sender.index()].stream.take_own_ticket(id) {
+        let large = &mut roster.members[sender.index()].stream.large;
+        if let Some(&Large { state: State::Own(ticket), .. }) = large.get(&id) {
+            large.remove(&id);
             resources.tickets.finish_with(ticket, None, loans);
             self.may_report(sender);
         }
     }
 
-    /// Gives up on every message that has not landed.
-    pub(in crate::engine::stream) fn abort(
-        &mut self,
-        error: &Error,
-        roster: &mut Roster,
-        resources: &mut Resources,
-    ) {
-        self.offered.clear();
+    /// The group has failed.
+    pub(in crate::engine::stream) fn abort(&mut self, resources: &mut Resources) {
         self.to_report.clear();
-        for member in &mut roster.members {
-            for (id, large) in mem::take(&mut member.stream.large) {
-                match large {
-                    Large::Landed(_) => drop(member.stream.large.insert(id, large)),
-                    Large::Pooled(len, claim) => {
-                        self.uncharge(len, resources);
-                        if let Claim::CopyTo(ticket, buffer) = claim {
-                            let buffers = Some([Buffer::default(), buffer]);
-                            resources.tickets.finish(
-                                ticket,
-                                Outcome { error: Some(error.clone()), buffers, payload: None },
-                            );
-                        }
-                    }
-                    Large::Offered(_) | Large::Own(_) => {}
-                }
-            }
-        }
-        self.notify(resources);
+        self.close(resources);
     }
 
     /// The application has let go of the group: no more is taken in.

@@ -1,10 +1,12 @@
 //! The receiving side of a group's streams: posts come in, and the application takes messages.
 
 mod large;
+mod resume;
 
 use std::collections::VecDeque;
 
 pub(super) use large::Large;
+use large::State;
 use verbcast_fabric::{Buffer, Frozen};
 
 use super::{Lane, Streams, credit};
@@ -27,7 +29,7 @@ pub struct Delivery {
     pub name: GroupName,
     /// Who sent it.
     pub sender: Rank,
-    /// Counts the sender's messages in the group, to anyone, from 1.
+    /// Counts the sender's messages, to anyone and in all generations, from 1.
     pub id: u64,
     /// Its header.
     pub header: Frozen,
@@ -44,6 +46,8 @@ pub(super) struct Arrival {
     header: Frozen,
     /// `None` for a large message, which is in the lane's `large`.
     payload: Option<Frozen>,
+    /// The credit that taking it returns. One from an earlier generation has cost nothing in this.
+    cost: u64,
 }
 
 #[derive(Default)]
@@ -93,18 +97,19 @@ impl Streams {
         lane.inbound.post(cost);
         lane.seen = post.id;
         if !small {
-            lane.large.insert(post.id, Large::Offered(post));
+            lane.large
+                .insert(post.id, Large { post, header: header.clone(), state: State::Offered });
             receiver.offered.push_back((from, post.id));
         }
         if post.flags & Post::REPORT != 0 {
-            lane.to_report = post.id;
+            lane.to_report = lane.to_report.max(post.id);
             receiver.may_report(from);
         }
         if lane.arrivals.is_empty() {
             receiver.senders.push_back(from);
             receiver.notify(resources);
         }
-        lane.arrivals.push_back(Arrival { post, header, payload });
+        lane.arrivals.push_back(Arrival { post, header, payload, cost });
         Ok(())
     }
 
@@ -126,23 +131,25 @@ impl Streams {
             let lane = &mut roster.members[sender.index()].stream;
             let Some(first) = lane.arrivals.front_mut() else { continue };
             let id = first.post.id;
-            if first.payload.is_none() {
+            let is_direct = first.post.flags & Post::DIRECT != 0;
+            let is_due = !roster.planner.tuning.stable || is_direct || id <= lane.stable;
+            if is_due && first.payload.is_none() {
                 first.payload = self.receiver.take_landed(&mut lane.large, id, resources);
             }
-            if first.payload.is_none() && !(offers && running) {
+            if !is_due || (first.payload.is_none() && !(offers && running)) {
                 self.receiver.senders.push_back(sender);
                 if running {
                     self.accept_into_pool(roster, sender, id, resources)?;
                 }
                 continue;
             }
-            let Some(Arrival { post, header, payload }) = lane.arrivals.pop_front() else {
+            let Some(Arrival { post, header, payload, cost }) = lane.arrivals.pop_front() else {
                 continue;
             };
             if !lane.arrivals.is_empty() {
                 self.receiver.senders.push_back(sender);
             }
-            if lane.inbound.take(credit::cost(header.len(), post.len)) {
+            if lane.inbound.take(cost) {
                 self.receiver.may_report(sender);
             }
             let wants_answer = post.flags & Post::ANSWER != 0;
@@ -158,6 +165,19 @@ impl Streams {
             }));
         }
         Ok(None)
+    }
+
+    /// All members hold the multicasts of `from` up to ID `id`.
+    pub(in crate::engine) fn on_stable(
+        &mut self,
+        roster: &mut Roster,
+        from: Rank,
+        id: u64,
+        resources: &mut Resources,
+    ) {
+        let lane = &mut roster.members[from.index()].stream;
+        lane.stable = lane.stable.max(id);
+        self.receiver.notify(resources);
     }
 
     /// Whether a sender may be waiting for credit.
@@ -211,13 +231,18 @@ impl Receiver {
 
     /// Sends one status for all that has happened since the last.
     pub(super) fn report(&mut self, roster: &mut Roster, peers: &mut Peers) {
-        while let Some(sender) = self.to_report.pop() {
+        self.to_report.retain(|&sender| {
+            // A message from an earlier generation may land before its sender has made contact.
+            if roster.reach(sender, peers) == Ok(false) {
+                return true;
+            }
             if let Some(status) = roster.members[sender.index()].stream.status()
                 && let Some(link) = roster.sending(sender, peers)
             {
                 status.send(link, roster.channel, 0);
             }
-        }
+            false
+        });
     }
 
     /// Says that [`Streams::take`] may have something new.
@@ -228,13 +253,15 @@ impl Receiver {
 }
 
 impl Lane {
+    /// This member holds all of the other's messages to it up to this ID.
+    pub(super) fn held_here(&self) -> u64 {
+        let first = self.large.iter().find(|(_, large)| !large.is_held());
+        first.map_or(self.seen, |(id, _)| id - 1)
+    }
+
     /// The status to send, if the sender is waiting for one.
     fn status(&mut self) -> Option<Status> {
-        let held = self
-            .large
-            .iter()
-            .find(|(_, large)| !large.is_held())
-            .map_or(self.seen, |(id, _)| id - 1);
+        let held = self.held_here();
         let news = held > self.reported && self.to_report > self.reported;
         (news || self.inbound.take(0)).then(|| {
             self.reported = held;
