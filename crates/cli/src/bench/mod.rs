@@ -5,6 +5,7 @@ mod clock;
 mod collective;
 mod data;
 mod job;
+mod mailbox;
 mod method;
 mod multicast;
 mod output;
@@ -27,6 +28,7 @@ use crate::run::{self, Errors, Reported};
 pub use args::Args;
 use args::Role;
 use collective::{Barrier, Broadcast};
+use mailbox::Supersteps;
 use method::{Measured, measure};
 use multicast::Multicast;
 use output::Row;
@@ -119,6 +121,9 @@ fn group_row(work: &Work, group: &mut Group, bytes: usize) -> Result<Option<Row>
         Op::Broadcast => measure(group, &mut Broadcast::new(&node, work, bytes)?, work),
         Op::Multicast => measure(group, &mut Multicast::new(&node, work, bytes), work),
         Op::Barrier => measure(group, &mut Barrier, work),
+        Op::Mailbox => {
+            Supersteps::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work))
+        }
         Op::Accumulate => {
             Accumulate::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work))
         }

@@ -33,6 +33,8 @@ pub enum Op {
     Barrier,
     /// Additions by all other members to member 0's accumulator, until they are flushed
     Accumulate,
+    /// A superstep in which every member sends the payload to each other
+    Mailbox,
 }
 
 impl Op {
@@ -167,7 +169,7 @@ impl Work {
     pub fn check(&self, members: usize) -> Result<(), String> {
         let (op, element) = (name(self.op), self.fold().element_bytes());
         let odd_size = self.sizes().into_iter().find(|size| !size.is_multiple_of(element));
-        let needs_receiver = matches!(self.op, Op::Multicast | Op::Accumulate);
+        let needs_receiver = matches!(self.op, Op::Multicast | Op::Accumulate | Op::Mailbox);
         Err(if self.op != Op::Write && (self.pattern.is_some() || self.bidirectional) {
             "--pattern and --bidirectional apply to write only".into()
         } else if self.bidirectional && self.pattern.is_some_and(|it| it != Pattern::Pairs) {

@@ -71,6 +71,7 @@ fn every_op(fabric: &str, options: &str) {
         "reduce-scatter --members 3",
         "allgather --members 3",
         "accumulate --members 3",
+        "mailbox --members 3",
     ] {
         bench(&format!("{op} --fabric {fabric} {options}"), fabric, &[0, 8, 8196, 300_004]);
     }
@@ -90,7 +91,14 @@ fn every_op_is_verified_on_tcp() {
 
 #[test]
 fn touching_keeps_the_data() {
-    for op in ["broadcast", "multicast", "multicast --buffers plain", "allreduce", "accumulate"] {
+    for op in [
+        "broadcast",
+        "multicast",
+        "multicast --buffers plain",
+        "allreduce",
+        "accumulate",
+        "mailbox",
+    ] {
         bench(&format!("{op} --touch"), "shm", &[4, 100_000]);
     }
 }
