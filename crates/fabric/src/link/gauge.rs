@@ -72,6 +72,8 @@ impl Trial<'_> {
                 return Err(failure.clone());
             }
             let (now, heard) = (Instant::now(), self.link.heard());
+            // A burst may have filled the ring with slots that have not been started.
+            self.link.flush();
             self.link.wire.nudge();
             self.link.poll();
             if now >= self.deadline {
@@ -145,5 +147,59 @@ impl Trial<'_> {
             }
             bytes *= 2;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Config, Endpoint, Key};
+
+    const PATIENCE: Duration = Duration::from_secs(30);
+
+    /// Runs `test` on the two ends of a link of each fabric that is measured.
+    fn on_links(test: impl Fn([Link; 2])) {
+        let on = |fabric| Config { fabric: Some(fabric), ..Config::new(Key::from([1; 32])) };
+        #[cfg(feature = "verbs")]
+        let fake = verbcast_verbs::fake::Fake::default();
+        let configs = [
+            on(Fabric::Tcp),
+            #[cfg(feature = "verbs")]
+            Config {
+                verbs: crate::VerbsConfig { library: Some(fake.library()), ..Default::default() },
+                ..on(Fabric::Verbs)
+            },
+        ];
+        for config in configs {
+            let [a, b] = [config.clone(), config].map(|config| Endpoint::bind(config).unwrap());
+            test(thread::scope(|scope| {
+                let other = scope.spawn(|| b.connect(a.address(), PATIENCE));
+                [a.connect(b.address(), PATIENCE), other.join().unwrap()].map(Result::unwrap)
+            }));
+        }
+    }
+
+    /// Only a fast link gets this far, so a whole measurement would not be sure to.
+    #[test]
+    fn the_longest_burst_goes_round_the_ring() {
+        on_links(|[mut a, mut b]| {
+            let deadline = Instant::now() + PATIENCE;
+            thread::scope(|scope| {
+                scope.spawn(|| Trial { link: &mut b, deadline }.answer().unwrap());
+                let mut trial = Trial { link: &mut a, deadline };
+                trial.burst(BURST_BYTES[1]).and_then(|_| trial.say(OVER)).unwrap();
+            });
+        });
+    }
+
+    #[test]
+    fn a_peer_that_stalls_times_out_and_leaves_no_speed_behind() {
+        on_links(|[mut a, _stalled]| {
+            let gauge = Gauge::default();
+            for leads in [false, true] {
+                assert_eq!(gauge.tune(&mut a, leads, LONG_BURST), Err(Error::TimedOut));
+                assert!(gauge.0.try_lock().unwrap().is_empty());
+            }
+        });
     }
 }
