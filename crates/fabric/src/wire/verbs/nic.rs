@@ -1,5 +1,7 @@
 //! An RDMA port that a node uses, and the regions registered with it.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -9,6 +11,9 @@ use verbcast_verbs::{ConnectOptions, Device, Error, Library};
 
 use crate::VerbsConfig;
 use crate::memory::Hold;
+
+/// The inode number that the kernel gives its first user namespace.
+const FIRST_USER_NAMESPACE: u64 = 0xefff_fffd;
 
 pub(crate) struct Nic {
     pub(crate) device: Device,
@@ -52,9 +57,7 @@ impl Nic {
             }
             error.to_string()
         })?;
-        let exempt = rustix::thread::capabilities(None)
-            .is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-        let limit = verbcast_verbs::memlock_limit().filter(|_| !exempt);
+        let limit = verbcast_verbs::memlock_limit().filter(|_| !may_pass_memlock_limit());
         let connect = ConnectOptions {
             gid_index: config.gid_index,
             service_level: config.service_level,
@@ -119,9 +122,47 @@ impl Nic {
     }
 }
 
+/// The root of a rootless container has the capability too, and there the kernel ignores it.
+fn may_pass_memlock_limit() -> bool {
+    rustix::thread::capabilities(None)
+        .is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+        && fs::metadata("/proc/self/ns/user").is_ok_and(|it| it.ino() == FIRST_USER_NAMESPACE)
+}
+
 impl Drop for Registration {
     fn drop(&mut self) {
         let len = self.region.take().map_or(0, |region| region.size());
         self.nic.budget.lockable.fetch_add(len as u64, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+    use std::{env, thread};
+
+    use super::*;
+
+    /// Runs itself again under a limit of one page: as it is, and as the root of a user namespace.
+    #[test]
+    fn the_memlock_limit_is_passed_only_where_the_kernel_allows_it() {
+        const INSIDE: &str = "VERBCAST_TEST_MEMLOCK";
+        if env::var_os(INSIDE).is_some() {
+            let mut memory = vec![1u8; 1 << 20];
+            // SAFETY: the range is the vector's, and locking changes none of it.
+            let locked = unsafe { rustix::mm::mlock(memory.as_mut_ptr().cast(), memory.len()) };
+            return assert_eq!(may_pass_memlock_limit(), locked.is_ok());
+        }
+        for wrapper in [&[][..], &["unshare", "--map-root-user"]] {
+            let output = Command::new("prlimit")
+                .arg("--memlock=4096")
+                .args(wrapper)
+                .arg(env::current_exe().unwrap())
+                .args([thread::current().name().unwrap(), "--exact"])
+                .env(INSIDE, "1")
+                .output()
+                .unwrap();
+            assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+        }
     }
 }
