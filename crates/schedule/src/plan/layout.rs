@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+const LINE_BYTES: usize = 64;
+
 /// A vector, cut into shares of whole elements, and each share into as many blocks. The first
 /// shares have one element more where they do not come out even.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,11 +30,14 @@ impl Layout {
     }
 
     /// The same shares, in blocks of `block_bytes`, rounded up to whole elements. A short share's
-    /// last block may be empty.
+    /// last block may be empty. A block is cut to the cache lines of the longest share, because
+    /// working memory is counted in blocks.
     #[must_use]
     pub fn in_blocks(self, block_bytes: usize) -> Self {
-        let block_bytes = block_bytes.max(1).next_multiple_of(self.element_bytes);
-        let blocks_per_share = self.share(0).len().div_ceil(block_bytes) as u64;
+        let share = self.share(0).len();
+        let most = share.checked_next_multiple_of(LINE_BYTES).unwrap_or(share);
+        let block_bytes = block_bytes.min(most).max(1).next_multiple_of(self.element_bytes);
+        let blocks_per_share = share.div_ceil(block_bytes) as u64;
         Self { block_bytes, blocks_per_share, ..self }
     }
 
@@ -77,6 +82,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_block_is_not_much_longer_than_its_share() {
+        for (element, shares, bytes) in [(4, 1, 9024), (4, 9, 1024), (3000, 2, 9000)] {
+            let layout = Layout::new(9000, element, shares).in_blocks(64 << 20);
+            assert_eq!((layout.block_bytes(), layout.blocks()), (bytes, shares.into()));
+        }
+    }
+
+    #[test]
     fn blocks_tile_the_vector_in_whole_elements_and_stay_within_their_shares() {
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..2000 {
@@ -90,7 +103,9 @@ mod tests {
                     let share = layout.share((block / layout.blocks_per_share) as usize);
                     assert!(range.start == end && range.len().is_multiple_of(element));
                     assert!(share.start <= range.start && range.end <= share.end);
-                    assert!(share.len().abs_diff(len / shares as usize) < element);
+                    assert!(
+                        (share.len() * shares as usize).abs_diff(len) < element * shares as usize
+                    );
                     end = range.end;
                 }
                 assert_eq!(end, len);
