@@ -36,11 +36,14 @@ impl Lane {
         enough
     }
 
-    /// Counts `len` bytes as consumed, and returns credit for the sender every half window.
+    /// Counts `len` bytes as consumed, and returns credit for the sender every quarter window.
+    ///
+    /// The rest is all that a sender can count on. Two members may each send half of a call's
+    /// shares before they take any, and that must fit.
     #[inline]
     pub(super) fn consumed(&mut self, len: usize) -> Option<Credit> {
         self.owed += cost(len);
-        (self.owed >= WINDOW_BYTES / 2)
+        (self.owed >= WINDOW_BYTES / 4)
             .then(|| Credit { bytes: std::mem::take(&mut self.owed) as u64 })
     }
 
@@ -78,5 +81,22 @@ impl Lane {
     #[inline]
     pub(in crate::engine) fn pop(&mut self) {
         self.first += self.front().map_or(0, |message| 4 + message.len());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::SMALL_BYTES;
+
+    #[test]
+    fn half_of_the_shortest_shares_fit_whatever_is_owed() {
+        let [mut sender, mut receiver] = [Lane::default(), Lane::default()];
+        for call in 0..100 {
+            assert!((0..SMALL_BYTES / 2).all(|_| sender.spend(1)), "call {call}");
+            for credit in (0..SMALL_BYTES / 2).filter_map(|_| receiver.consumed(1)) {
+                sender.take_credit(Rank(1), credit).unwrap();
+            }
+        }
     }
 }
