@@ -194,10 +194,18 @@ impl Plan for Tree {
         let rounds = self.table.last().map_or(0, |last| last.delay + self.blocks_per_owner);
         while *cursor < rounds * len {
             let (round, entry) = (*cursor / len, &self.table[(*cursor % len) as usize]);
+            // On a long ring nearly all entries are idle in a round, so those are jumped over.
+            let is_over = |entry: &Entry| entry.delay + self.blocks_per_owner <= round;
+            if entry.delay > round {
+                *cursor = (round + 1) * len;
+                continue;
+            } else if is_over(entry) {
+                *cursor = round * len + self.table.partition_point(is_over) as u64;
+                continue;
+            }
             *cursor += 1;
-            let index = round.wrapping_sub(entry.delay);
-            let block = index.wrapping_add(entry.owner * self.blocks_per_owner);
-            if index < self.blocks_per_owner && block < self.blocks {
+            let block = entry.owner * self.blocks_per_owner + round - entry.delay;
+            if block < self.blocks {
                 let [start, middle, end] = entry.places;
                 let places = |range: std::ops::Range<usize>| self.places[range].iter().copied();
                 step.set(round, block, places(start..middle), places(middle..end));

@@ -108,3 +108,18 @@ fn no_more_enters_a_host_than_must() {
         assert_eq!(entered, 2 * len / hosts as usize * (hosts as usize - 1));
     }
 }
+
+#[test]
+fn the_longest_ring_sends_each_share_but_one_twice() {
+    let (members, share) = (1 << 16, 128 << 10);
+    let call = allreduce::<f32, Sum>(members as usize * share);
+    let planner = planner(0..members, Some(share));
+    let (plan, layout) = (call.method.large)(&planner, &call, shape(&call, members, Rank(7)));
+    let (mut cursor, mut step, mut sent) = (0, Step::default(), 0);
+    while plan.next(&mut cursor, &mut step) {
+        if step.sinks.contains(&Place::Peer(Rank(8))) {
+            sent += layout.block(step.block).len();
+        }
+    }
+    assert_eq!(sent, 2 * (call.len - share));
+}
