@@ -49,7 +49,7 @@ fn a_refused_call_hands_its_buffers_back_and_the_group_goes_on(rig: &Rig) {
             pattern::check(&input, 2, a);
             pattern::check(&output, 3, b);
         }
-        assert_invalid(group.allreduce(Sum, &vec![0f32; len], &mut [0.0]), "equal");
+        assert_invalid(group.allreduce(Sum, &vec![0f32; len], &mut [0.0]), "they must have");
 
         let payload = data.freeze();
         let message = Outgoing::new(&payload);
