@@ -8,7 +8,7 @@ use std::time::Duration;
 use verbcast::NodeBuilder;
 
 use super::output::Format;
-use super::work::{Work, parse_sizes};
+use super::work::{Buffers, Op, Work, parse_sizes};
 use crate::plot;
 use crate::settings::Settings;
 
@@ -46,6 +46,9 @@ pub struct Args {
     /// This process is one of those that --members starts.
     #[arg(long, hide = true)]
     pub supervised: bool,
+    /// This process is a member in one trial of `recover`, with payloads of this size.
+    #[arg(long, hide = true, requires = "supervised")]
+    pub recovering: Option<usize>,
     #[command(flatten)]
     pub settings: Settings,
 }
@@ -111,7 +114,23 @@ impl Args {
             return Err("--port is where a client meets a server; give HOST or --listen too".into());
         }
         work.check(members)?;
+        if work.op == Op::Recover && self.recovering.is_none() {
+            self.check_recover(&role)?;
+        }
         Ok((work, role))
+    }
+
+    fn check_recover(&self, role: &Role) -> Result<(), String> {
+        let Work { buffers, touch, one_at_a_time, min_gbit_s, .. } = self.work;
+        let has_method = buffers == Buffers::Plain || touch || one_at_a_time;
+        Err(if !matches!(role, Role::Supervisor(3..)) {
+            "recover kills a local member, and a majority must be left; give --members 3 or more"
+        } else if has_method || min_gbit_s.is_some() || self.plot.is_some() {
+            "recover has no bandwidth; drop --buffers, --touch, --one-at-a-time, --min-gbit-s and --plot"
+        } else {
+            return Ok(());
+        }
+        .into())
     }
 
     /// With how many members there are.

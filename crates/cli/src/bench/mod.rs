@@ -11,6 +11,7 @@ mod multicast;
 mod output;
 mod pair;
 mod pattern;
+mod recover;
 mod reduction;
 mod sweep;
 mod team;
@@ -41,8 +42,12 @@ use work::{Buffers, Op, Work};
 pub fn run(args: &Args) -> Result<()> {
     let (work, role) = args.resolve().map_err(anyhow::Error::msg)?;
     match role {
+        Role::Supervisor(members) if work.op == Op::Recover => recover::run(args, &work, members),
         Role::Supervisor(members) => supervise(members),
         Role::Member(node) => {
+            if let Some(bytes) = args.recovering {
+                return recover::member::run(node, bytes);
+            }
             if !args.supervised {
                 job::agree(node.clone(), &work, &args.settings)?;
             }
@@ -59,12 +64,17 @@ pub fn run(args: &Args) -> Result<()> {
     }
 }
 
-/// Runs this same command as each member of a job.
-fn supervise(members: u16) -> Result<()> {
+/// This same command, for a local member.
+fn member_command(flags: &[&str]) -> Result<Command> {
     let mut command = Command::new(env::current_exe()?);
-    command.args(["bench", "--supervised"]).args(env::args_os().skip(2));
+    command.args(["bench", "--supervised"]).args(flags).args(env::args_os().skip(2));
     // Local members listen on the loopback interface only.
     command.env_remove("VERBCAST_LISTEN");
+    Ok(command)
+}
+
+fn supervise(members: u16) -> Result<()> {
+    let command = member_command(&[])?;
     run::members(members, &command, Errors::First).map_err(|error| match error.downcast_ref() {
         Some(Reported(_)) => Reported(1).into(),
         None => error,
@@ -131,15 +141,25 @@ fn group_row(work: &Work, group: &mut Group, bytes: usize) -> Result<Option<Row>
     }?;
     let (schedule, block_bytes) = match work.op {
         op if op.has_forms() => ("teams".into(), None),
-        // The sender posts a small message to each receiver itself.
-        Op::Multicast if bytes <= SMALL_BYTES => ("sequential".into(), None),
-        Op::Broadcast | Op::Multicast => {
-            let choice = group.choice(bytes);
-            (choice.schedule.to_string(), Some(choice.block_bytes))
-        }
+        Op::Multicast => multicast_schedule(group, bytes),
+        Op::Broadcast => broadcast_schedule(group, bytes),
         _ => ("none".into(), None),
     };
     Ok(Some(Row { schedule, block_bytes, ..row(work, group, bytes, measured)? }))
+}
+
+/// With its block size.
+fn broadcast_schedule(group: &Group, bytes: usize) -> (String, Option<usize>) {
+    let choice = group.choice(bytes);
+    (choice.schedule.to_string(), Some(choice.block_bytes))
+}
+
+fn multicast_schedule(group: &Group, bytes: usize) -> (String, Option<usize>) {
+    match bytes {
+        // The sender posts a small message to each receiver itself.
+        ..=SMALL_BYTES => ("sequential".into(), None),
+        _ => broadcast_schedule(group, bytes),
+    }
 }
 
 fn row(work: &Work, team: &mut impl Team, bytes: usize, measured: Measured) -> Result<Row> {
@@ -165,6 +185,7 @@ fn row(work: &Work, team: &mut impl Team, bytes: usize, measured: Measured) -> R
         number: work.op.has_elements().then_some(work.fold().number),
         operator: work.op.folds().then_some(work.fold().operator),
         in_place: work.in_place,
+        worst_us: None,
         subject: format!("{} among {} members", work::name(work.op), team.members()),
     })
 }

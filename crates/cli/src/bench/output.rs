@@ -61,6 +61,9 @@ pub struct Row {
     pub number: Option<Type>,
     pub operator: Option<Operator>,
     pub in_place: bool,
+    /// The slowest trial of `recover`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worst_us: Option<f64>,
     /// What was timed, for an error.
     #[serde(skip)]
     pub subject: String,
@@ -85,10 +88,11 @@ impl Outcome for Row {
         }
         let (op, size, data) = (name(self.op), size_text(self.bytes), data_text(self.verified));
         let block = self.block_bytes.map_or("-".into(), size_text);
+        let worst = self.worst_us.map(|us| format!(", worst {us:.3} us")).unwrap_or_default();
         writeln!(
             out,
             "{op:<14} {fabric:<9} {members:>7} {links:>5} {size:>9}  {schedule:<10} {block:>9} \
-             {time_us:>13.3} {gbit_s:>10.3} {cpu_cores:>6.2}  {data}"
+             {time_us:>13.3} {gbit_s:>10.3} {cpu_cores:>6.2}  {data}{worst}"
         )
     }
 

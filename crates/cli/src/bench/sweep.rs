@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::output::{self, Outcome};
 use super::team::Team;
 use super::work::name;
-use super::{Args, Work, job};
+use super::{Args, Op, Work, job};
 use crate::plot;
 
 /// What those who print have found, which all members then act on.
@@ -43,7 +43,10 @@ pub fn sweep<T: Team, O: Outcome>(
     prints: bool,
     mut measure: impl FnMut(&mut T, usize) -> Result<Option<O>>,
 ) -> Result<Verdict> {
-    job::pin(team)?;
+    // The members that `recover` starts would inherit the core.
+    if work.op != Op::Recover {
+        job::pin(team)?;
+    }
     let (picture, mut curves) = (args.plot.as_deref().filter(|_| prints), BTreeMap::new());
     let unwritable = picture.and_then(|path| {
         Some(format!("cannot write {}: {}", path.display(), try_writing(path).err()?))

@@ -33,6 +33,8 @@ pub enum Op {
     Barrier,
     /// Additions by all other members to member 0's accumulator, until they are flushed
     Accumulate,
+    /// From the kill of a local member, while all multicast, until the others run again
+    Recover,
     /// A superstep in which every member sends the payload to each other
     Mailbox,
 }
@@ -100,7 +102,7 @@ pub struct Work {
     /// What to time
     #[arg(ignore_case = true)]
     pub op: Op,
-    /// Payload sizes; units are powers of 1,024 [default: 8,1KiB,64KiB,1MiB,16MiB; for a pattern 1MiB]
+    /// Payload sizes; units are powers of 1,024 [default: 8,1KiB,64KiB,1MiB,16MiB; for a pattern 1MiB; for recover 8,64KiB,1MiB]
     #[arg(short, long, value_parser = parse_sizes)]
     pub sizes: Option<Sizes>,
     /// Every power of two from 2 B, or one element, to 8 MiB
@@ -156,6 +158,7 @@ impl Work {
             None if self.op == Op::Barrier => vec![0],
             None if self.all => (element.ilog2().max(1)..=23).map(|n| 1 << n).collect(),
             None if self.pattern.is_some() => vec![1 << 20],
+            None if self.op == Op::Recover => vec![8, 64 << 10, 1 << 20],
             None => vec![element.max(8), 1 << 10, 64 << 10, 1 << 20, 16 << 20],
         }
     }

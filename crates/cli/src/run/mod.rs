@@ -74,8 +74,6 @@ pub fn run(args: &Args) -> Result<()> {
 /// Runs `count` members, each with the program, arguments and variables of `command`, until all
 /// have ended. They share stdout, and rank 0 gets stdin. A member's failure is [`Reported`].
 pub fn members(count: u16, command: &Command, errors: Errors) -> Result<()> {
-    let (_reserved, rendezvous) = reserve_port().context("cannot reserve a loopback port")?;
-    allow_open_files(256 + 16 * u64::from(count))?;
     // Under another name, the keeper outlives a `killall verbcast`.
     let mut keeper = Command::new("/proc/self/exe");
     keeper.arg0("keeper").args([keeper::NAME, &process::id().to_string(), &count.to_string()]);
@@ -89,11 +87,7 @@ pub fn members(count: u16, command: &Command, errors: Errors) -> Result<()> {
             None => keeper.env_remove(name),
         };
     }
-    keeper
-        .env("VERBCAST_SIZE", count.to_string())
-        .env("VERBCAST_RENDEZVOUS", rendezvous.to_string())
-        .env("VERBCAST_KEY", Key::generate()?.to_hex())
-        .env("VERBCAST_JOB", format!("run-{}-{:016x}", process::id(), fastrand::u64(..)));
+    let _reserved = describe_job(&mut keeper, count)?;
 
     let (signals, orphans) = (watch_signals()?, Orphans::adopt()?);
     let mut keeper = keeper.spawn().context("cannot start the members")?;
@@ -107,6 +101,18 @@ pub fn members(count: u16, command: &Command, errors: Errors) -> Result<()> {
         emulate_default_handler(SIGINT)?;
     }
     if status.success() { Ok(()) } else { Err(ended.into()) }
+}
+
+/// Gives `command` the variables of a new local job, all but the rank. The result holds its port.
+pub fn describe_job(command: &mut Command, count: u16) -> Result<OwnedFd> {
+    let (reserved, rendezvous) = reserve_port().context("cannot reserve a loopback port")?;
+    allow_open_files(256 + 16 * u64::from(count))?;
+    command
+        .env("VERBCAST_SIZE", count.to_string())
+        .env("VERBCAST_RENDEZVOUS", rendezvous.to_string())
+        .env("VERBCAST_KEY", Key::generate()?.to_hex())
+        .env("VERBCAST_JOB", format!("run-{}-{:016x}", process::id(), fastrand::u64(..)));
+    Ok(reserved)
 }
 
 /// A port that the system gives to nobody else, and on which rank 0 can still listen.
