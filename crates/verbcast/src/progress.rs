@@ -214,7 +214,8 @@ impl Progress {
     pub(crate) fn run(&self) {
         self.background.get_or_init(thread::current);
         let (start, mut next_tick) = (Instant::now(), Duration::ZERO);
-        let (mut idle, mut standby, mut has_transfers) = (0u32, STANDBY[0], false);
+        let (mut idle, mut standby, mut has_transfers, mut has_woken) =
+            (0u32, STANDBY[0], false, false);
         loop {
             let closing = self.closing.load(Relaxed);
             // Calls that come and go do not move a large payload; only a thread that waits does.
@@ -225,7 +226,9 @@ impl Progress {
                 thread::park_timeout(standby);
             }
             standby = if stands_by { STANDBY[1].min(2 * standby) } else { STANDBY[0] };
-            self.endpoint.wait(Duration::ZERO);
+            if !std::mem::take(&mut has_woken) || stands_by {
+                self.endpoint.wait(Duration::ZERO);
+            }
 
             // Even on standby: callers that never have to wait do not turn the other groups.
             let mut core = self.core.lock();
@@ -241,13 +244,14 @@ impl Progress {
             }
             self.relied_on.store(core.engine.has_sleepers(), Relaxed);
             has_transfers = core.engine.has_transfers();
-            let turns_to_sleep = if core.engine.is_paced() { 1 } else { BACKGROUND_TURNS_TO_SLEEP };
+            let turns_to_sleep = if core.engine.is_paced() { 0 } else { BACKGROUND_TURNS_TO_SLEEP };
             let may_sleep = idle >= turns_to_sleep && !stands_by && !ticks;
             if may_sleep && core.engine.arm() && !core.engine.needs_owner() {
                 core.asleep = true;
                 drop(core);
                 self.endpoint.wait(next_tick - now);
                 self.core.lock().asleep = false;
+                has_woken = true;
                 continue;
             }
             self.unlock(core);

@@ -34,7 +34,7 @@ use method::{Measured, measure};
 use multicast::Multicast;
 use output::Row;
 use pair::{Pair, Writes};
-use reduction::{Accumulate, Reduction};
+use reduction::{Accumulate, Lagged, Reduction};
 use sweep::sweep;
 use team::Team;
 use work::{Buffers, Op, Work};
@@ -134,13 +134,16 @@ fn group_row(work: &Work, group: &mut Group, bytes: usize) -> Result<Option<Row>
         Op::Mailbox => {
             Supersteps::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work))
         }
+        Op::Lagged => {
+            Lagged::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work))
+        }
         Op::Accumulate => {
             Accumulate::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work))
         }
         _ => Reduction::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work)),
     }?;
     let (schedule, block_bytes) = match work.op {
-        op if op.has_forms() => ("teams".into(), None),
+        op if op.has_forms() || op == Op::Lagged => ("teams".into(), None),
         Op::Multicast => multicast_schedule(group, bytes),
         Op::Broadcast => broadcast_schedule(group, bytes),
         _ => ("none".into(), None),

@@ -31,6 +31,8 @@ pub enum Op {
     Allgather,
     /// Waiting for all members
     Barrier,
+    /// A sweep of a lagged allreduce: contributing, and reading the sweep before
+    Lagged,
     /// Additions by all other members to member 0's accumulator, until they are flushed
     Accumulate,
     /// From the kill of a local member, while all multicast, until the others run again
@@ -46,7 +48,7 @@ impl Op {
     }
 
     pub fn has_elements(self) -> bool {
-        self.has_forms() || self == Self::Accumulate
+        self.has_forms() || matches!(self, Self::Lagged | Self::Accumulate)
     }
 
     pub fn folds(self) -> bool {

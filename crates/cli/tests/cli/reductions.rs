@@ -5,7 +5,8 @@ use super::*;
 #[test]
 fn every_operator_is_verified_on_every_type() {
     let types = "u8 u16 u32 u64 i8 i16 i32 i64 f16 bf16 f32 f64".split(' ');
-    let mut ops = ["allreduce", "reduce", "reduce-scatter", "accumulate"].into_iter().cycle();
+    let mut ops =
+        ["allreduce", "reduce", "reduce-scatter", "accumulate", "lagged"].into_iter().cycle();
     let mut buffers = ["registered", "registered", "plain"].into_iter().cycle();
     for number in types {
         let bitwise = if number.contains('f') { "" } else { "and or xor" };

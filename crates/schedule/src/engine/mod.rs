@@ -224,7 +224,7 @@ impl Engine {
         self.peers.flush();
     }
 
-    /// Prepares the links for sleep, after a turn that moved nothing. Returns `false` if there is
+    /// Prepares the links for sleep. Returns `false` if there is
     /// work after all.
     pub fn arm(&mut self) -> bool {
         let Peers { all, linked, .. } = &mut self.peers;

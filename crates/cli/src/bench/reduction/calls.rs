@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use bytemuck::{try_cast_slice, try_cast_slice_mut};
 use verbcast::accumulator::{Accumulator, Flush, Reader, Sender};
 use verbcast::{
-    And, Buffer, Element, Error, Group, Handle, Located, Max, MaxLoc, Min, MinLoc, Or, Product,
-    Sum, Xor, bf16, f16,
+    And, Buffer, Element, Error, Group, Handle, LaggedAllreduce, Located, Max, MaxLoc, Min, MinLoc,
+    Or, Product, Sum, Xor, bf16, f16,
 };
 
 use super::{Fold, Operator, ROOT, Type};
@@ -25,6 +25,22 @@ pub struct Calls {
     pub start: Start,
     /// Makes an accumulator of so many elements.
     pub accumulator: fn(&Group, usize) -> Result<End, Error>,
+    /// Likewise, a lagged allreduce.
+    pub lagged: Lags,
+}
+
+type Lags = fn(&Group, usize) -> Result<Box<dyn Sweeps>, Error>;
+
+pub trait Sweeps {
+    /// Contributes, and gives the result of the sweep before.
+    fn sweep(&mut self, vector: &[u8]) -> Result<Option<&[u8]>, Error>;
+}
+
+impl<T: Element, O: verbcast::Operator<T>> Sweeps for LaggedAllreduce<T, O> {
+    fn sweep(&mut self, vector: &[u8]) -> Result<Option<&[u8]>, Error> {
+        self.contribute(elements(vector))?;
+        Ok(self.result()?.map(bytemuck::cast_slice))
+    }
 }
 
 pub enum End {
@@ -105,6 +121,9 @@ macro_rules! calls {
             },
             accumulator: |group, len| {
                 group.accumulator::<$element, _>($operator, ROOT, len).map(end)
+            },
+            lagged: |group, len| {
+                Ok(Box::new(group.lagged_allreduce::<$element, _>($operator, len)?))
             },
         }
     };

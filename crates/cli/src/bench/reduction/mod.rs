@@ -4,6 +4,7 @@ mod accumulate;
 mod calls;
 mod fold;
 mod forms;
+mod lagged;
 mod values;
 
 use std::ops::Range;
@@ -17,6 +18,7 @@ use super::{Op, Work};
 pub use accumulate::Accumulate;
 pub use fold::{Fold, Operator, Type};
 use forms::Form;
+pub use lagged::Lagged;
 use values::{Tile, Values};
 
 const ROOT: Rank = Rank(0);
