@@ -74,3 +74,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/accumulator.md")]
 struct AccumulatorPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/reductions.md")]
+struct ReductionsPage;

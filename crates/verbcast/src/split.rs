@@ -2,6 +2,8 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use verbcast_schedule::engine::TICK;
+
 use crate::{Error, Group, GroupOptions};
 
 impl Group {
@@ -20,10 +22,22 @@ impl Group {
         ranks.sort_by_key(|&rank| wishes[rank][1]);
         let members: Vec<_> = ranks.iter().map(|&rank| self.members()[rank].clone()).collect();
         let (id, generation) = (wishes[ranks[0]][2], self.name.generation);
-        Ok(self
-            .node()
-            .start_join_with(id, generation, &members, &options.or(self.tuning))
-            .wait()?)
+        let mut joining =
+            self.node().start_join_with(id, generation, &members, &options.or(self.tuning));
+        // A join waits long for a member that is not there. This group knows at once if one has died.
+        loop {
+            match joining.wait_timeout(TICK) {
+                Ok(Ok(group)) => return Ok(group),
+                // Another member may have given up on hearing of that.
+                Ok(Err(failure)) => return self.check().and(Err(failure.error)),
+                Err(pending) => joining = pending,
+            }
+            self.check()?;
+        }
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        self.scope.progress.with(|engine| engine.check(self.id))
     }
 
     /// A collective that makes a new group of the same members. Its calls and messages are not

@@ -152,6 +152,11 @@ impl Engine {
         }
     }
 
+    /// Fails if the group has.
+    pub fn check(&mut self, id: GroupId) -> Result<(), Error> {
+        group_mut(&mut self.groups, id)?.check_running()
+    }
+
     /// What the members of a group have agreed on, once it has formed.
     pub fn planner(&mut self, id: GroupId) -> Result<&Planner, Error> {
         Ok(&group_mut(&mut self.groups, id)?.roster.planner)

@@ -19,6 +19,7 @@ on_fabrics!(
     a_wrong_length_is_refused_and_the_group_goes_on,
     an_operator_that_panics_fails_the_group,
     split_groups_work_side_by_side,
+    a_split_does_not_wait_for_a_member_that_has_failed,
 );
 
 /// Composes maps `x -> a * x + b`, and counts them. Any other order gives another result, and no
@@ -316,4 +317,16 @@ fn split_groups_work_side_by_side(rig: &Rig) {
         assert_eq!(half.split(rank, 0).unwrap().size(), 1);
     });
     assert!(nodes.iter().all(|node| node.links() <= 4));
+}
+
+fn a_split_does_not_wait_for_a_member_that_has_failed(rig: &Rig) {
+    each(rig.group::<3>().1, |group| {
+        if group.rank().0 == 2 {
+            // It takes part in choosing the members, and fails before it joins them.
+            group.allgather(&[[0u64; 3]], &mut [[0; 3]; 3]).unwrap();
+            return group.evict(2).unwrap();
+        }
+        let error = group.duplicate().unwrap_err();
+        assert!(matches!(error, Error::Failed { cause: Cause::Evicted { .. }, .. }), "{error}");
+    });
 }

@@ -6,7 +6,7 @@ use verbcast_fabric::Frozen;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Until {
-    /// Its payload is free again. It may not have arrived.
+    /// Its payload is free again: a small one at once, and a large one once all receivers hold it.
     Free,
     /// This many receivers hold all of it, and all earlier messages from this sender.
     Held(usize),
