@@ -113,6 +113,8 @@ impl Cost {
         // rounds to the nearest power of two.
         let lean = if schedule == Schedule::Chain || self.cores.is_some() { 2.0 } else { 0.5 };
         let best = (lean * len as f64 * self.block_s / (fill as f64 * self.byte_s)).sqrt();
+        // Where each member copies its part, one block for each is enough.
+        let best = if self.fetched { best.max(len as f64 / f64::from(members)) } else { best };
         let most = (100.0 * self.block_s).max(LONGEST_STEP_S) / self.byte_s;
         (best.min(most) as usize).clamp(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES).next_power_of_two()
     }
