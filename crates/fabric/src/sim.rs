@@ -30,6 +30,9 @@ struct World {
     now: Duration,
     /// Link `i` is paths `2i` and `2i + 1`.
     paths: Vec<Path>,
+    /// All rings that were ever made, as making one costs more than all that is sent through it.
+    rings: Vec<Ring>,
+    written: u64,
 }
 
 /// One direction of a link.
@@ -58,8 +61,16 @@ enum Body {
 impl Sim {
     /// A network without links, at time zero.
     pub fn new(seed: u64) -> Self {
-        let random = fastrand::Rng::with_seed(seed);
-        Self(Arc::new(Mutex::new(World { random, now: Duration::ZERO, paths: Vec::new() })))
+        let (random, (now, paths, rings, written)) =
+            (fastrand::Rng::with_seed(seed), Default::default());
+        Self(Arc::new(Mutex::new(World { random, now, paths, rings, written })))
+    }
+
+    /// Like [`new`](Self::new), and takes over this network's memory, which makes links cheap.
+    pub fn followed_by(&self, seed: u64) -> Self {
+        let next = Self::new(seed);
+        next.0.lock().rings = std::mem::take(&mut self.0.lock().rings);
+        next
     }
 
     /// A link between hosts `a` and `b`, with a ring size and a window chosen by the seed.
@@ -71,8 +82,8 @@ impl Sim {
         world.paths.extend([(a, b), (b, a)].map(|hosts| Path { hosts, ..Path::default() }));
         drop(world);
         let end = |path| {
-            let (writer, reader) =
-                (Writer::new(Ring::create(slots)?.0), Reader::new(Ring::create(slots)?.0));
+            let ring = || self.0.lock().ring(slots);
+            let (writer, reader) = (Writer::new(ring()?), Reader::new(ring()?));
             Ok::<_, Error>(Link::new(SimWire { sim: self.clone(), path, window }, writer, reader))
         };
         Ok((end(first)?, end(first + 1)?))
@@ -92,6 +103,18 @@ impl Sim {
                 path.cut = cut;
             }
         }
+    }
+
+    /// Breaks the links between two hosts, so that each end takes the other to have closed it.
+    pub fn sever(&self, a: usize, b: usize) {
+        for path in &mut self.0.lock().paths {
+            path.closed |= path.hosts == (a, b) || path.hosts == (b, a);
+        }
+    }
+
+    /// The bytes that have been written to all links.
+    pub fn written(&self) -> u64 {
+        self.0.lock().written
     }
 
     /// The virtual time.
@@ -117,7 +140,17 @@ impl Sim {
 }
 
 impl World {
+    fn ring(&mut self, slots: u64) -> Result<Ring, Error> {
+        if let Some(ring) = self.rings.iter_mut().find_map(|ring| ring.renew(slots)) {
+            return Ok(ring);
+        }
+        let ring = Ring::create(slots)?.0;
+        self.rings.push(ring.clone());
+        Ok(ring)
+    }
+
     fn send(&mut self, path: usize, body: Body, len: usize) {
+        self.written += len as u64;
         let mut cuts: Vec<_> = (0..3).map(|_| self.random.usize(0..=len)).chain([0, len]).collect();
         cuts.sort_unstable();
         let longest = MAX_DELAY / (1 << self.random.u32(0..8));

@@ -118,7 +118,7 @@ impl Group {
     fn bequeath(
         &self,
         group: Self,
-        Recovery { carried_on, departed, resumed }: Recovery,
+        Recovery { carried_on, departed, resumed, .. }: Recovery,
     ) -> Recovered {
         let departed = departed.into_iter().map(|Departure { rank, held }| Departed {
             address: self.members[rank.index()].clone(),

@@ -69,6 +69,14 @@ impl Ring {
         Ok(Self { start: mapping.start().as_ptr(), mapping: Arc::new(mapping), slots })
     }
 
+    /// If this ring has that many slots and no clone, starts it afresh and returns a clone.
+    pub(crate) fn renew(&mut self, slots: u64) -> Option<Self> {
+        Arc::get_mut(&mut self.mapping).filter(|_| self.slots == slots)?;
+        (0..slots).for_each(|index| Epoch(0).publish(self.slot(Epoch(index)).word()));
+        Epoch::ORIGIN.publish(self.credit());
+        Some(self.clone())
+    }
+
     fn bytes(slots: u64) -> usize {
         SLOTS_OFFSET + slots as usize * SLOT_BYTES
     }

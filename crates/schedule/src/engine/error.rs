@@ -153,6 +153,16 @@ impl Error {
         if folded { Ok(()) } else { Err(Self::Invalid("a reduction's operator panicked".into())) }
     }
 
+    /// What the other members are told when the group fails with this error at `rank`.
+    pub(super) fn for_others(&self, rank: Rank) -> Self {
+        match self {
+            Self::Invalid(reason) | Self::System(reason) => {
+                Self::Failed { rank, cause: Cause::GaveUp(reason.clone()) }
+            }
+            shared => shared.clone(),
+        }
+    }
+
     /// `rank` sent something that the protocol does not allow.
     #[cold]
     pub(super) fn protocol(rank: Rank, what: &'static str) -> Self {

@@ -185,6 +185,14 @@ impl Engine {
                     self.activate(index);
                 }
             }
+            Control::Failed(name, error) => {
+                if let Some(&index) = self.names.get(&name)
+                    && self.groups[index].roster.rank_of(peer).is_some()
+                {
+                    self.fail(index, error);
+                    self.activate(index);
+                }
+            }
             Control::Group(control) => {
                 let Peer { routes, early, .. } = &mut self.peers.all[peer];
                 if let Some(&Some((index, from))) = routes.get(channel as usize) {
@@ -229,7 +237,14 @@ impl Engine {
                 self.activate(index);
             }
             Err(Some(refusal)) => {
-                self.peers.sending(peer).into_iter().for_each(|link| _ = refusal.send(link, 0))
+                // Without the news of the failure, the peer would take this member for its cause.
+                let failure = self.failures.iter().find(|(name, _)| *name == hello.name);
+                let news = failure
+                    .filter(|_| !self.names.contains_key(&hello.name))
+                    .map(|(name, error)| Control::Failed(*name, error.clone()));
+                if let Some(link) = self.peers.sending(peer) {
+                    news.iter().chain([&refusal]).for_each(|answer| _ = answer.send(link, 0));
+                }
             }
             Err(None) => self.peers.all[peer].early.push((channel, hello)),
         }

@@ -150,7 +150,7 @@ impl Post {
 }
 
 /// Names a transfer within its group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Key {
     origin: u64,
@@ -213,6 +213,8 @@ pub(super) enum Control {
     Group(GroupControl),
     /// Answers a `Hello` that knows less, or with `None` one that stems from an unknown generation.
     Suspicions(GroupName, Option<Suspicions>),
+    /// Answers a `Hello` for a group that had failed when the sender left it.
+    Failed(GroupName, Error),
 }
 
 /// What is said within a group, on the sender's channel.

@@ -26,7 +26,7 @@ use std::time::Duration;
 
 pub use collective::{Collective, Kernel, Kind, Label, Method, Operands};
 pub use error::{Cause, Error};
-use group::{Group, Turn};
+use group::{Group, Life, Turn};
 use message::Control;
 pub use operations::Joining;
 pub use peers::Dial;
@@ -52,6 +52,9 @@ const GROUP_TURN_BYTES: usize = 1 << 20;
 /// The bytes after which a turn ends, so that the engine's lock is never held for long.
 const TURN_BYTES: usize = 2 << 20;
 
+/// How many groups' failures are remembered after they have been left.
+const REMEMBERED_FAILURES: usize = 256;
+
 /// Names a group of an engine. After the group has been left it names nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GroupId {
@@ -65,6 +68,8 @@ pub struct Engine {
     peers: Peers,
     groups: Slab<Group>,
     names: HashMap<GroupName, usize>,
+    /// Why groups that have been left had failed, for members that the news has yet to reach.
+    failures: VecDeque<(GroupName, Error)>,
     /// The groups that may have work, in the order of their turns.
     active: VecDeque<usize>,
     resources: Resources,
@@ -101,6 +106,7 @@ impl Engine {
             peers: Peers::default(),
             groups: Slab::new(),
             names: HashMap::new(),
+            failures: VecDeque::new(),
             active: VecDeque::new(),
             resources: Resources {
                 settings,
@@ -193,6 +199,11 @@ impl Engine {
     fn release(&mut self, index: usize, mut group: Group) {
         group.recovery.resumed.into_iter().for_each(|resumed| self.abandon(resumed.ticket));
         self.names.remove(&group.roster.name);
+        self.failures.retain(|(name, _)| *name != group.roster.name);
+        if let Life::Failed(error) = &group.life {
+            self.failures.truncate(REMEMBERED_FAILURES - 1);
+            self.failures.push_front((group.roster.name, error.for_others(group.roster.rank)));
+        }
         group.streams.receiver.release_budget(&mut self.resources);
         for member in &group.roster.members {
             let route = member
@@ -277,6 +288,11 @@ impl Engine {
     /// Whether all large payloads wait for slow wires, so that spinning would gain nothing.
     pub fn is_paced(&self) -> bool {
         self.has_transfers() && Arc::strong_count(&self.resources.transfers[0]) == 1
+    }
+
+    /// Whether no group, ticket or part of the memory budget is in use.
+    pub fn is_empty(&self) -> bool {
+        self.groups.is_empty() && self.resources.tickets.is_empty() && self.resources.charged == 0
     }
 
     /// How many links there are.

@@ -78,6 +78,10 @@ pub(super) struct Tickets {
 }
 
 impl Tickets {
+    pub(super) fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
     pub(super) fn issue(&mut self) -> usize {
         self.slots.insert(Slot::Pending(None))
     }

@@ -56,6 +56,12 @@ impl Operation {
         matches!(self.state, Some(Ok(_)))
     }
 
+    pub fn abandon(self, world: &mut World) {
+        if let Some(Err(ticket)) = self.state {
+            world.engine(self.node).abandon(ticket);
+        }
+    }
+
     pub fn outcome(self) -> Outcome {
         self.state.unwrap().expect("the operation is done")
     }

@@ -13,6 +13,7 @@ mod garbage;
 mod joining;
 mod leaving;
 mod mismatches;
+mod model;
 mod recovery;
 mod reductions;
 mod streams;

@@ -10,7 +10,7 @@ use crate::folds::allreduce;
 use crate::world::{World, for_seeds};
 
 /// One member calls `odd` and the others `usual`, and then all call a barrier.
-fn disagree(usual: impl Fn(usize) -> Collective, odd: impl Fn(usize) -> Collective) {
+fn disagree(usual: impl Fn(usize) -> Collective + Sync, odd: impl Fn(usize) -> Collective + Sync) {
     for_seeds(12, |seed| {
         let members = 2 + seed as usize % 4;
         let mut world = World::new(seed, members);

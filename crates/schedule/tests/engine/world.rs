@@ -1,6 +1,10 @@
 //! Nodes, the network between them, and the clock: all that an engine's owner provides.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -13,22 +17,52 @@ use verbcast_schedule::engine::{Engine, Settings, TICK};
 const STALL: Duration = Duration::from_millis(200);
 /// Bounds each node's file descriptors, of which a shared-memory link takes two at each end.
 const NODES_PER_HOST: usize = 6;
+/// How long a dial waits for a node that is stopped or cut off.
+const HANDSHAKE: Duration = Duration::from_millis(600);
 
-/// Runs `test` on seeds `0..count`, or on those of `VERBCAST_SEEDS`.
-pub fn for_seeds(count: u64, test: impl Fn(u64)) {
-    struct Report(u64);
-    impl Drop for Report {
-        fn drop(&mut self) {
-            if std::thread::panicking() {
-                eprintln!("to reproduce: VERBCAST_SEEDS={}..{}", self.0, self.0 + 1);
-            }
-        }
-    }
-    let seeds = std::env::var("VERBCAST_SEEDS").map_or(0..count, |range| {
+thread_local! {
+    /// The memory of earlier worlds. Mapping it afresh would take longer than most runs.
+    static SPARE: RefCell<(Sim, Vec<Pool>)> = RefCell::new((Sim::new(0), Vec::new()));
+}
+
+fn pool() -> Pool {
+    SPARE.with_borrow_mut(|(_, pools)| pools.pop()).unwrap_or_else(|| Pool::new().unwrap())
+}
+
+/// `0..count`, or the range in `VERBCAST_SEEDS`.
+pub fn seeds(count: u64) -> Range<u64> {
+    std::env::var("VERBCAST_SEEDS").map_or(0..count, |range| {
         let (start, end) = range.split_once("..").expect("VERBCAST_SEEDS is a range such as 0..9");
         start.parse().unwrap()..end.parse().unwrap()
-    });
-    seeds.map(Report).for_each(|report| test(report.0));
+    })
+}
+
+/// Calls its function if it is dropped by a panic.
+pub struct OnPanic<F: Fn()>(pub F);
+
+impl<F: Fn()> Drop for OnPanic<F> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0();
+        }
+    }
+}
+
+/// Runs `test` on [`seeds`], on all cores.
+pub fn for_seeds(count: u64, test: impl Fn(u64) + Sync) {
+    let seeds = seeds(count);
+    let next = AtomicU64::new(seeds.start);
+    let work = || {
+        while let Some(seed) = Some(next.fetch_add(1, Relaxed)).filter(|it| seeds.contains(it)) {
+            let _report = OnPanic(|| {
+                next.store(seeds.end, Relaxed);
+                eprintln!("to reproduce: VERBCAST_SEEDS={seed}..{}", seed + 1);
+            });
+            test(seed);
+        }
+    };
+    let cores = std::thread::available_parallelism().unwrap().get();
+    std::thread::scope(|scope| (0..cores).for_each(|_| _ = scope.spawn(work)));
 }
 
 /// Plans take hosts from addresses, and must work whatever the links turn out to be.
@@ -42,6 +76,8 @@ pub struct Node {
     pub pool: Pool,
     /// Nodes of one host are linked by shared memory.
     pub host: usize,
+    /// A stopped node takes no turns.
+    pub stopped: bool,
     born: Duration,
     next_tick: Duration,
 }
@@ -66,8 +102,20 @@ pub struct World {
     settings: Settings,
     dials: Vec<Dialling>,
     arrivals: Vec<Arrival>,
+    /// The pairs of nodes that cannot reach each other.
+    cuts: BTreeSet<(usize, usize)>,
     /// How long nothing has moved.
     idle: Duration,
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        let pools = self.nodes.iter().map(|node| node.pool.clone());
+        SPARE.with_borrow_mut(|spare| {
+            spare.0 = self.sim.clone();
+            spare.1.extend(pools);
+        });
+    }
 }
 
 impl World {
@@ -84,12 +132,14 @@ impl World {
                 1 => node / NODES_PER_HOST,
                 _ => random.usize(..nodes.div_ceil(2)),
             };
-            let pool = Pool::new().unwrap();
+            let pool = pool();
             let engine = Some(Engine::new(address(node), pool.clone(), settings.clone()));
-            Node { engine, pool, host, born: Duration::ZERO, next_tick: Duration::ZERO }
+            let (stopped, born, next_tick) = Default::default();
+            Node { engine, pool, host, stopped, born, next_tick }
         });
-        let (nodes, (dials, arrivals, idle)) = (nodes.collect(), Default::default());
-        Self { sim: Sim::new(seed), random, nodes, settings, dials, arrivals, idle }
+        let (nodes, (dials, arrivals, cuts, idle)) = (nodes.collect(), Default::default());
+        let sim = SPARE.with_borrow(|(sim, _)| sim.followed_by(seed));
+        Self { sim, random, nodes, settings, dials, arrivals, cuts, idle }
     }
 
     /// Gives every node a host of its own, so that all links are simulated.
@@ -107,7 +157,7 @@ impl World {
     }
 
     pub fn kill(&mut self, node: usize) {
-        self.nodes[node].engine = None;
+        (self.nodes[node].engine, self.nodes[node].stopped) = (None, false);
         self.dials.retain(|dial| dial.ends.0 != node);
         self.arrivals.retain(|arrival| arrival.ends.0 != node);
     }
@@ -115,9 +165,33 @@ impl World {
     /// Starts a new process at a dead node's address.
     pub fn restart(&mut self, index: usize) {
         let node = &mut self.nodes[index];
-        node.pool = Pool::new().unwrap();
         node.engine = Some(Engine::new(address(index), node.pool.clone(), self.settings.clone()));
-        node.born = self.sim.now();
+        (node.born, node.stopped) = (self.sim.now(), false);
+    }
+
+    /// Cuts `side` off from the nodes of other hosts, and ends any earlier partition.
+    pub fn partition(&mut self, side: &[usize]) {
+        let hosts = Vec::from_iter(side.iter().map(|&node| self.nodes[node].host));
+        let inside = Vec::from_iter(self.nodes.iter().map(|node| hosts.contains(&node.host)));
+        self.cuts.clear();
+        for (a, b) in (0..inside.len()).flat_map(|a| (0..a).map(move |b| (a, b))) {
+            self.sim.partition(a, b, inside[a] != inside[b]);
+            self.cuts.extend([(a, b), (b, a)].into_iter().filter(|_| inside[a] != inside[b]));
+        }
+    }
+
+    pub fn is_cut(&self, a: usize, b: usize) -> bool {
+        self.cuts.contains(&(a, b))
+    }
+
+    /// Whether nothing is in flight.
+    pub fn is_calm(&self) -> bool {
+        self.idle > 4 * MAX_DELAY
+    }
+
+    /// Keeps time from leaping, as the application has done something.
+    pub fn stir(&mut self) {
+        self.idle = Duration::ZERO;
     }
 
     pub fn shuffled(&mut self, count: usize) -> Vec<usize> {
@@ -153,9 +227,13 @@ impl World {
         let (now, mut moved) = (self.sim.now(), false);
         for dial in self.dials.extract_if(.., |dial| dial.due <= now).collect::<Vec<_>>() {
             let (from, to) = dial.ends;
+            let silent = self.nodes[to].stopped || self.is_cut(from, to);
             if self.arrivals.iter().any(|arrival| arrival.ends == dial.ends) {
                 continue;
-            } else if self.is_alive(to) {
+            } else if self.nodes[from].stopped {
+                self.dials.push(dial);
+                continue;
+            } else if self.is_alive(to) && !silent {
                 let (a, b) = (&self.nodes[from], &self.nodes[to]);
                 let links = match a.host == b.host {
                     true => Sim::shared_memory_link(&a.pool, &b.pool),
@@ -167,7 +245,7 @@ impl World {
                     let due = self.soon();
                     self.arrivals.push(Arrival { ends, due, link });
                 }
-            } else if now < dial.deadline {
+            } else if now < dial.deadline || (silent && now < dial.due + HANDSHAKE) {
                 self.dials.push(dial);
                 continue;
             } else {
@@ -175,7 +253,8 @@ impl World {
             }
             moved = true;
         }
-        for arrival in self.arrivals.extract_if(.., |it| it.due <= now).collect::<Vec<_>>() {
+        let is_due = |it: &mut Arrival| it.due <= now && !self.nodes[it.ends.0].stopped;
+        for arrival in self.arrivals.extract_if(.., is_due).collect::<Vec<_>>() {
             let (node, peer) = arrival.ends;
             self.take_dials(node);
             self.dials.retain(|dial| dial.ends != arrival.ends);
@@ -188,11 +267,11 @@ impl World {
     /// Gives most nodes a turn, in random order, and lets a little time pass.
     pub fn step(&mut self) {
         let (now, mut moved) = (self.sim.now(), self.connect());
-        let calm = self.idle > 4 * MAX_DELAY;
+        let calm = self.is_calm();
         for index in self.shuffled(self.nodes.len()) {
             let node = &mut self.nodes[index];
             let Some(engine) = &mut node.engine else { continue };
-            if self.idle.is_zero() && self.random.u32(..4) == 0 {
+            if node.stopped || (self.idle.is_zero() && self.random.u32(..4) == 0) {
                 continue;
             }
             moved |= engine.turn();
@@ -243,6 +322,6 @@ impl World {
 
     /// Steps until nothing is in flight.
     pub fn settle(&mut self) {
-        self.until(|world| world.idle > 4 * MAX_DELAY);
+        self.until(|world| world.is_calm());
     }
 }

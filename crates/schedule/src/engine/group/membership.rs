@@ -81,7 +81,10 @@ impl Group {
     /// `rank` has bound its channel to another group, so what comes on it is not for this one.
     pub(in crate::engine) fn on_channel_reused(&mut self, rank: Rank, resources: &mut Resources) {
         self.roster.members[rank.index()].channel = None;
-        self.lose(rank, Error::Left { rank }, resources);
+        // After a failure it may only have gone on to the next attempt, and is not to be suspected.
+        if !matches!(self.life, Life::Failed(_)) {
+            self.lose(rank, Error::Left { rank }, resources);
+        }
     }
 
     fn lists_differ(&self, other: Rank) -> Error {
@@ -187,17 +190,11 @@ impl Group {
             return;
         }
         tracing::debug!(group = self.roster.name.id, %error, "the group failed");
-        let gave_up = |reason: &str| Error::Failed {
-            rank: self.roster.rank,
-            cause: Cause::GaveUp(reason.into()),
-        };
-        let told = match &error {
-            Error::Invalid(reason) | Error::System(reason) => gave_up(reason),
-            shared => shared.clone(),
-        };
-        let news = |error| Control::Group(GroupControl::Fail(error));
-        if !self.roster.tell_all(&news(told), peers) {
-            self.roster.tell_all(&news(gave_up("its reason is too long to send")), peers);
+        let news =
+            |error: &Error| Control::Group(GroupControl::Fail(error.for_others(self.roster.rank)));
+        if !self.roster.tell_all(&news(&error), peers) {
+            let brief = Error::System("its reason is too long to send".into());
+            self.roster.tell_all(&news(&brief), peers);
         }
         self.life = Life::Failed(error.clone());
         self.collectives.abort(&error, &mut self.roster, peers, resources);

@@ -3,7 +3,7 @@
 //! Each member's report reaches all others over the overlay. From the same reports they all work
 //! out the same: who carries on, who lacks which blocks, and where a departed sender's stream ends.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -45,11 +45,14 @@ pub(in crate::engine) enum Entry {
     Lacks(Origin, u64, Vec<Range<u64>>),
     /// The last entry. A new member has no legacy.
     End(Option<Legacy>),
+    /// The generation that it last saw formed struck this legacy, whose member may not know.
+    Struck(Origin),
 }
 
 #[derive(Default)]
 struct Report {
     entered: Vec<Edition>,
+    struck: Vec<Origin>,
     seen: HashMap<Origin, u64>,
     lacks: BTreeMap<(Origin, u64), Vec<Range<u64>>>,
     legacy: Option<Legacy>,
@@ -61,6 +64,8 @@ struct Report {
 pub(in crate::engine) struct Handover {
     reports: Vec<Report>,
     ended: usize,
+    /// The legacies that [`settle`](Self::settle) has struck.
+    pub(super) struck: Vec<Origin>,
 }
 
 impl Handover {
@@ -88,13 +93,14 @@ impl Handover {
         self.reports.resize_with(roster.members.len(), Report::default);
         let report = self.reports.get_mut(author.index()).ok_or_else(malformed)?;
         for entry in entries.iter().cloned() {
-            if report.ended
-                || report.entered.len() + report.seen.len() + report.lacks.len() > MAX_ENTRIES
+            let Report { entered, struck, seen, lacks, .. } = &*report;
+            if report.ended || entered.len() + struck.len() + seen.len() + lacks.len() > MAX_ENTRIES
             {
                 return Err(malformed());
             }
             match entry {
                 Entry::Entered(edition) => report.entered.push(edition),
+                Entry::Struck(origin) => report.struck.push(origin),
                 Entry::Seen(origin, id) => _ = report.seen.insert(origin, id),
                 Entry::Lacks(origin, id, runs) => {
                     let bounds = runs.iter().flat_map(|run| [run.start, run.end]);
@@ -128,16 +134,19 @@ impl Handover {
     }
 
     /// Once all reports are here, strikes the legacy of members that missed the newest generation
-    /// which any saw formed: their streams have gaps, so they start afresh.
+    /// which any saw formed, or were struck in it: their streams have gaps, so they start afresh.
     pub(super) fn settle(&mut self) -> bool {
         if self.ended == 0 || self.ended != self.reports.len() {
             return false;
         }
         let newest = self.legacies().map(|(_, legacy)| legacy.committed).max();
+        let is_newest = |report: &&Report| report.legacy.map(|it| it.committed) == newest;
+        let struck: HashSet<_> =
+            self.reports.iter().filter(is_newest).flat_map(|it| &it.struck).copied().collect();
         for report in &mut self.reports {
-            report
-                .legacy
-                .take_if(|_| newest.is_none_or(|newest| !report.entered.contains(&newest)));
+            let missed = newest.is_none_or(|newest| !report.entered.contains(&newest));
+            let legacy = report.legacy.take_if(|it| missed || struck.contains(&it.origin));
+            self.struck.extend(legacy.map(|it| it.origin));
         }
         true
     }

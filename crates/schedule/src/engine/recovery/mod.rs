@@ -36,6 +36,8 @@ pub struct Recovery {
     pub departed: Vec<Departure>,
     /// This member's unfinished messages, in order.
     pub resumed: Vec<Resumption>,
+    /// How many blocks of the others' unfinished messages were here, and have been kept.
+    pub kept_blocks: u64,
 }
 
 /// A member that is not in the new generation, or is there as a new process.
@@ -255,6 +257,11 @@ impl Group {
         let (origin, committed) =
             (roster.members[roster.rank.index()].origin, (roster.name.generation, roster.digest));
         let legacy = Legacy { origin, committed, last_id: streams.last_id() };
-        entered.chain(streams.holdings(roster)).chain([Entry::End(Some(legacy))]).collect()
+        let struck = streams.handover.struck.iter().copied().map(Entry::Struck);
+        entered
+            .chain(struck)
+            .chain(streams.holdings(roster))
+            .chain([Entry::End(Some(legacy))])
+            .collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::mem;
 
-use super::Streams;
+use super::{Large, Streams};
 use crate::engine::group::Roster;
 use crate::engine::recovery::{Departure, Entry, Origin, Recovery};
 use crate::engine::{Error, Generation, Resources};
@@ -81,6 +81,9 @@ impl Streams {
             }
         }
         old.receiver.notify(resources);
+        let large = roster.members.iter().flat_map(|member| member.stream.large.values());
+        let runs = large.filter_map(Large::partly_held).flatten();
+        recovery.kept_blocks = runs.map(|run| run.end - run.start).sum();
         let ranks = |was: Rank| renumbered[was.index()];
         recovery.resumed =
             self.resume_sending(roster, (&mut old.sender, old_roster), ranks, resources)?;

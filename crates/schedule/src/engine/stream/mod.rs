@@ -15,7 +15,7 @@ mod resend;
 mod rest;
 mod send;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use bytemuck::Zeroable;
 use credit::Account;
@@ -70,7 +70,7 @@ pub(super) struct Streams {
     /// Oldest first, which is also their priority.
     transfers: Vec<Transfer>,
     /// Openings of transfers that this member has yet to start.
-    early: HashMap<Key, Vec<(Rank, Open)>>,
+    early: BTreeMap<Key, Vec<(Rank, Open)>>,
     /// What the members brought from earlier generations.
     pub(super) handover: Handover,
     endings: Vec<Ending>,
@@ -224,7 +224,7 @@ impl Streams {
                 large.interrupt(loans, held, error, resources);
             }
         }
-        for (from, open) in self.early.drain().flat_map(|(_, opens)| opens) {
+        for (from, open) in std::mem::take(&mut self.early).into_values().flatten() {
             if let Some(link) = roster.granting(from, peers) {
                 open.grants().into_iter().for_each(|grant| link.release(grant));
             }
