@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use verbcast_schedule::engine::{Outgoing, Tuning};
+use verbcast_schedule::engine::{Outgoing, SMALL_BYTES, Tuning};
 use verbcast_schedule::plan::Schedule;
 
 use crate::application::{Member, Operation, name};
@@ -110,6 +110,54 @@ fn random_faults_break_no_invariant() {
     assert!(seeds(3000).count() < 3000 || counts.len() == Rare::Bystanders as usize + 1);
 }
 
+/// The next generation of all but one node.
+fn shrink(world: &mut World, group: &[Member], without: usize) -> Vec<Member> {
+    let start = |&Member { node, group }| {
+        let (group, ticket) = world.engine(node).shrink(group).unwrap();
+        (Member { node, group }, Operation::new(node, Err(ticket)))
+    };
+    let (next, joins) = group.iter().filter(|it| it.node != without).map(start).unzip();
+    world.succeed(joins);
+    next
+}
+
+#[test]
+fn messages_that_wait_for_credit_outlast_a_member_that_leaves_the_next_generation() {
+    for_seeds(6, |seed| {
+        let mut world = World::new(seed, 4);
+        let group = world.form_all();
+        let payloads = Vec::from_iter((0..100).map(|_| world.bytes(SMALL_BYTES)));
+        let sends = payloads.iter().map(|it| world.send(group[0], None, it.into())).collect();
+        world.settle();
+        world.kill(3);
+        assert!(world.wait(sends).iter().all(|it| it.error.is_none() || it.kept));
+        let next = shrink(&mut world, &group, 3);
+        world.settle();
+        world.leave(next[2]);
+        world.settle();
+        let mut reader = shrink(&mut world, &next, 2)[1].reader();
+        for payload in payloads {
+            assert!(*reader.next(&mut world).unwrap().payload.unwrap() == *payload);
+        }
+    });
+}
+
+#[test]
+fn a_member_that_hears_of_a_failure_late_blames_nobody_who_has_left_since() {
+    for_seeds(6, |seed| {
+        let mut world = World::new(seed, 8).spread();
+        let group = world.form_all();
+        world.settle();
+        // Ranks 0 and 3 have had no contact, and only a link between them is made in time.
+        (1..8).for_each(|node| world.sim.partition(0, node, true));
+        world.kill(5);
+        let error = group[3].reader().next(&mut world).unwrap_err();
+        world.leave(group[3]);
+        let send = world.send(group[0], Some(3), Outgoing::new("late"));
+        assert_eq!(world.error_of(send), Some(error));
+    });
+}
+
 #[test]
 fn blocks_that_all_survivors_hold_are_not_sent_again() {
     const BLOCK: usize = 4096;
@@ -126,13 +174,8 @@ fn blocks_that_all_survivors_hold_are_not_sent_again() {
         world.kill(victim);
         world.pass(Duration::from_millis(3));
 
-        let (before, mut next, mut joins) = (world.sim.written(), Vec::new(), Vec::new());
-        for Member { node, group } in group.into_iter().filter(|it| it.node != victim) {
-            let (group, ticket) = world.engine(node).shrink(group).unwrap();
-            next.push(Member { node, group });
-            joins.push(Operation::new(node, Err(ticket)));
-        }
-        world.succeed(joins);
+        let before = world.sim.written();
+        let next = shrink(&mut world, &group, victim);
         let mut least = u64::MAX;
         for member in &next[1..] {
             least =

@@ -80,9 +80,9 @@ impl Group {
 
     /// `rank` has bound its channel to another group, so what comes on it is not for this one.
     pub(in crate::engine) fn on_channel_reused(&mut self, rank: Rank, resources: &mut Resources) {
-        self.roster.members[rank.index()].channel = None;
         // After a failure it may only have gone on to the next attempt, and is not to be suspected.
         if !matches!(self.life, Life::Failed(_)) {
+            self.roster.members[rank.index()].channel = None;
             self.lose(rank, Error::Left { rank }, resources);
         }
     }

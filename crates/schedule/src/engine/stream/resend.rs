@@ -73,7 +73,13 @@ impl Streams {
                 (resources.pool.copy_of(&header)?.freeze(), resources.tickets.issue());
             resumed.push(Resumption { header: copy, to, ticket: Ticket(ticket) });
             let terms = Terms { to, until: Until::AllHold };
-            self.sender.queue.push_back(Queued { terms, header, payload, ticket: Some(ticket) });
+            self.sender.queue.push_back(Queued {
+                terms,
+                header,
+                payload,
+                ticket: Some(ticket),
+                is_resumed: true,
+            });
         }
         Ok(resumed)
     }

@@ -27,6 +27,8 @@ pub(super) struct Queued {
     pub(super) payload: Frozen,
     /// `None` once the group has failed, and the message waits for the next generation.
     pub(super) ticket: Option<usize>,
+    /// Whether it comes from an earlier generation, whose error said that it would be finished.
+    pub(super) is_resumed: bool,
 }
 
 #[derive(Default)]
@@ -162,7 +164,7 @@ impl Streams {
             Payload::Frozen(frozen) => frozen.clone(),
         };
         let (header, ticket) = (message.header.to_vec(), Some(resources.tickets.issue()));
-        self.sender.queue.push_back(Queued { terms, header, payload, ticket });
+        self.sender.queue.push_back(Queued { terms, header, payload, ticket, is_resumed: false });
         Ok(ticket)
     }
 
@@ -186,8 +188,17 @@ impl Streams {
         while let Some(first) = self.sender.queue.front() {
             let cost = credit::cost(first.header.len(), first.payload.len() as u64);
             let ready = Terms::can_post(first.terms.receivers(roster), cost, roster, turn.peers);
+            // Only the next generation can bring such a message to those that still need it.
+            if let Err(error) = &ready
+                && first.is_resumed
+                && (first.terms.to.is_none() || !matches!(error, Error::Left { .. }))
+            {
+                return Err(error.clone());
+            }
             let next = (ready != Ok(false)).then(|| self.sender.queue.pop_front()).flatten();
-            let Some(Queued { terms, header, payload, ticket: Some(ticket) }) = next else { break };
+            let Some(Queued { terms, header, payload, ticket: Some(ticket), .. }) = next else {
+                break;
+            };
             turn.moved = true;
             if let Err(error) = ready {
                 turn.resources

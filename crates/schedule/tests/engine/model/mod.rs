@@ -68,7 +68,7 @@ pub struct Run {
 impl Run {
     /// The first `members` of the nodes have just called `join`. `salt` changes only payloads.
     pub fn new(seed: u64, (members, nodes): (usize, usize), salt: usize) -> Self {
-        let memory_budget = if seed % 5 == 0 { 50_000 } else { 1 << 20 };
+        let memory_budget = if seed.is_multiple_of(5) { 50_000 } else { 1 << 20 };
         let settings = Settings {
             heartbeat_timeout: HEARTBEAT,
             join_timeout: JOIN,
