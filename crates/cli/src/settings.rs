@@ -80,6 +80,9 @@ pub struct Settings {
     /// The most bytes of messages taken in ahead of the reader [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory_budget: Option<usize>,
+    /// The longest payload of a message [default: this machine's memory]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_payload: Option<usize>,
 }
 
 impl Settings {
@@ -141,7 +144,7 @@ impl Settings {
             traffic_class,
             pkey_index
         );
-        pass_on!(heartbeat_timeout, join_timeout, memory_budget);
+        pass_on!(heartbeat_timeout, join_timeout, memory_budget, max_payload);
         pass_on!(rank, rendezvous, job, key_file, interfaces, ports, host_name, local_rank);
         builder
     }

@@ -38,6 +38,9 @@ mod ring;
 pub mod sim;
 mod wire;
 
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use connect::fuzzing;
 pub use connect::{
     Address, Config, Endpoint, Host, Interfaces, Key, Ports, Refusal, Route, VerbsConfig,
 };

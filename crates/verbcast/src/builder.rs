@@ -142,6 +142,9 @@ settings! {
     /// one group may use a quarter. As much again of freed buffers is kept for reuse. The default
     /// is 1 GiB.
     memory_budget: usize = parse_size,
+    /// The longest payload of a message that the node sends or takes. A longer one from a peer
+    /// fails the group before any memory is set aside. The default is this machine's memory.
+    max_payload: usize = parse_size,
     /// The plan for the broadcasts and multicasts of this node's groups.
     schedule: Schedule = FromStr::from_str,
     /// The block size for payloads above 8 KiB, from 1 byte to 64 MiB. By default it follows from
@@ -182,6 +185,7 @@ impl NodeBuilder {
             heartbeat_timeout,
             join_timeout: self.join_timeout.unwrap_or(default.join_timeout),
             memory_budget: self.memory_budget.unwrap_or(default.memory_budget),
+            max_payload: self.max_payload.unwrap_or_else(Pool::longest),
             cores: verbcast_fabric::allowed_cores(),
         };
         Ok((settings, tuning))

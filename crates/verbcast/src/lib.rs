@@ -46,6 +46,9 @@ pub use builder::{NodeBuilder, parse_seconds, parse_size};
 pub use group::{Group, GroupOptions};
 pub use handle::{Failure, Handle};
 pub use lagged::{LaggedAllreduce, MAX_LAG};
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use launch::fuzzing;
 pub use launch::{Launcher, Placement};
 pub use mailbox::{Inbox, Mailbox};
 pub use message::{Message, Offer, Receipt};

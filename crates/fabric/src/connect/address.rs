@@ -156,21 +156,27 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = text.trim();
-        if text.len() > MAX_TEXT_BYTES || text.split('+').count() > MAX_PLACES {
-            return Err(Error::Invalid(format!(
-                "an address has at most {MAX_TEXT_BYTES} bytes and {MAX_PLACES} interfaces"
-            )));
-        }
+        let check = |text: &str| {
+            if text.len() > MAX_TEXT_BYTES || text.split('+').count() > MAX_PLACES {
+                return Err(Error::Invalid(format!(
+                    "an address has at most {MAX_TEXT_BYTES} bytes and {MAX_PLACES} interfaces"
+                )));
+            }
+            Ok(())
+        };
+        check(text)?;
         let parse = || {
             let (places, port) = text.rsplit_once(':')?;
             let places = places.split('+').map(Place::parse).collect::<Option<_>>()?;
             Some(Self { places, port: port.trim().parse().ok()? })
         };
-        parse().ok_or_else(|| {
+        let address = parse().ok_or_else(|| {
             Error::Invalid(format!(
                 "{text:?} is not an address such as 192.0.2.1:7400, [2001:db8::1]:7400 or node7:7400"
             ))
-        })
+        })?;
+        // Peers parse what it prints, which can be longer.
+        check(&address.to_string()).map(|()| address)
     }
 }
 

@@ -19,6 +19,15 @@ pub(crate) struct Channel {
     deadline: Instant,
 }
 
+/// A value, behind a 16-bit length.
+pub(super) fn framed(value: &impl Serialize) -> Result<Vec<u8>, Error> {
+    let bytes = postcard::to_stdvec(value).ok();
+    let framed = bytes.and_then(|bytes| {
+        Some([&u16::try_from(bytes.len()).ok()?.to_le_bytes()[..], &bytes].concat())
+    });
+    framed.ok_or(Error::Protocol("a handshake message is too long"))
+}
+
 impl Channel {
     pub(super) fn new(socket: impl Into<Socket>) -> Self {
         Self { socket: socket.into(), deadline: Instant::now() + HANDSHAKE_TIME }
@@ -75,13 +84,8 @@ impl Channel {
         Ok(())
     }
 
-    /// Sends a value, behind a 16-bit length.
     pub(super) fn send(&mut self, value: &impl Serialize) -> Result<(), Error> {
-        let bytes = postcard::to_stdvec(value).ok();
-        let framed = bytes.and_then(|bytes| {
-            Some([&u16::try_from(bytes.len()).ok()?.to_le_bytes()[..], &bytes].concat())
-        });
-        self.write(&framed.ok_or(Error::Protocol("a handshake message is too long"))?)
+        self.write(&framed(value)?)
     }
 
     pub(super) fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {

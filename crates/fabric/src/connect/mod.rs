@@ -4,6 +4,8 @@ mod address;
 mod channel;
 mod config;
 mod endpoint;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod handshake;
 mod interfaces;
 mod key;

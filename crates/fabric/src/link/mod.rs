@@ -28,8 +28,8 @@ use crate::{Error, Fabric, Route, Speed};
 /// [`poll`](Self::poll) and [`peek`](Self::peek) to receive. Dropping it fences it, and memory
 /// that was in flight comes back once the peer can no longer touch it.
 pub struct Link {
-    wire: Box<dyn Wire>,
-    ends: Ends,
+    pub(crate) wire: Box<dyn Wire>,
+    pub(crate) ends: Ends,
     failure: Option<Error>,
     /// Bytes written since a slot was last sealed for the sake of writes.
     unannounced: usize,

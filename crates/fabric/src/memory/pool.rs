@@ -69,6 +69,12 @@ impl Pool {
         Ok(Self(Arc::new(Shared { file: Arc::new(file), cache_bytes, state: Mutex::default() })))
     }
 
+    /// The length past which a buffer is refused: this machine's memory, with its swap space.
+    pub fn longest() -> usize {
+        let system = rustix::system::sysinfo();
+        ((system.totalram + system.totalswap) as usize).saturating_mul(system.mem_unit as usize)
+    }
+
     /// A buffer of zeros, with its pages faulted in.
     pub fn zeroed(&self, len: usize) -> Result<Buffer, Error> {
         let (mut buffer, reused) = self.take(len, true)?;
@@ -182,9 +188,8 @@ impl Pool {
 
     fn arena(&self, len: usize, fault: bool) -> io::Result<Arc<Region>> {
         // The kernel would agree to any length, and kill the process when the pages are touched.
-        let system = rustix::system::sysinfo();
-        let total = (system.totalram + system.totalswap) as u128 * u128::from(system.mem_unit);
-        if len as u128 > total {
+        let total = Self::longest();
+        if len > total {
             return Err(io::Error::other(format!("this machine has {total} bytes")));
         }
         let mut state = self.0.state.lock();

@@ -1,5 +1,7 @@
 //! Wires: the part of a link that differs between fabrics.
 
+#[cfg(any(feature = "verbs", feature = "fuzzing"))]
+pub(crate) mod immediate;
 pub(crate) mod shm;
 mod speed;
 pub(crate) mod tcp;

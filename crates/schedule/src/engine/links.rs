@@ -122,7 +122,8 @@ impl Engine {
             let Some(message) = link.peek() else {
                 return link.failure().map(|error| Interruption::Down(error.into()));
             };
-            let Some(head) = head_of(message) else { return malformed() };
+            let head = head_of(message).filter(|&head| head as usize >> 8 < MAX_CHANNELS);
+            let Some(head) = head else { return malformed() };
             let (channel, tag) = (head >> 8, head as u8);
             if tag == CONTROL {
                 let Some(control) = Control::parse(message) else { return malformed() };
@@ -211,9 +212,6 @@ impl Engine {
     }
 
     pub(super) fn on_hello(&mut self, peer: usize, channel: u32, hello: Hello) {
-        if channel as usize >= MAX_CHANNELS {
-            return;
-        }
         // The peer uses a channel again only when its earlier group is over.
         let Peer { routes, early, .. } = &mut self.peers.all[peer];
         early.retain(|(known, _)| *known != channel);

@@ -222,6 +222,7 @@ impl Engine {
         let group = group_mut(&mut self.groups, id)?;
         group.check_running()?;
         Streams::check(to, message, &group.roster)?;
+        self.resources.settings.check_payload(message.bytes().len() as u64)?;
         let ticket = group.streams.send(
             to,
             message,

@@ -28,6 +28,8 @@ pub struct Settings {
     /// The most bytes of large messages that are taken in before the application asks for them.
     /// One group may use a quarter.
     pub memory_budget: usize,
+    /// The longest payload of a message that the node sends or takes.
+    pub max_payload: usize,
     /// A bit for each core that the node may run on, if that is known.
     pub cores: [u64; 16],
 }
@@ -38,7 +40,20 @@ impl Default for Settings {
             heartbeat_timeout: Duration::from_secs(10),
             join_timeout: Duration::from_secs(60),
             memory_budget: 1 << 30,
+            max_payload: usize::MAX,
             cores: [0; 16],
+        }
+    }
+}
+
+impl Settings {
+    #[inline]
+    pub(super) fn check_payload(&self, len: u64) -> Result<(), Error> {
+        match self.max_payload {
+            most if len > most as u64 => Err(Error::Invalid(format!(
+                "a payload has {len} bytes, and may have {most}; raise VERBCAST_MAX_PAYLOAD"
+            ))),
+            _ => Ok(()),
         }
     }
 }

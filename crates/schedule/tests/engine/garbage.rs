@@ -1,107 +1,169 @@
-//! A peer that sends nonsense fails its own groups, and nothing else.
+//! A peer that sends nonsense, or goes past a limit, fails its own groups and nothing else.
 
-use verbcast_fabric::{Access, Link, Loan, MAX_MESSAGE};
-use verbcast_schedule::engine::{Outgoing, Until};
+use std::collections::BTreeSet;
+use std::iter;
 
-use crate::application::name;
-use crate::folds::allreduce;
+use serde::Serialize;
+use verbcast_schedule::engine::{MAX_BLOCKS, MAX_MEMBERS, Outgoing, Settings, Tuning};
+
+use crate::application::{Member, name, rank};
+use crate::tap::{self, Tap};
 use crate::world::{World, address, for_seeds};
 
-/// Passes messages between nodes 0 and 1, and spoils some.
-struct Tap {
-    links: [Link; 2],
-    seen: Vec<Vec<u8>>,
-    /// One message in this many is spoilt.
-    rarity: u32,
-}
-
-impl Tap {
-    fn new(world: &mut World) -> Self {
-        let links = [0, 1].map(|node| {
-            let (near, mut far) = world.sim.link(node, usize::MAX).unwrap();
-            world.engine(node).attach(&address(1 - node), Ok(near));
-            // Grants do not pass through, so these stand in for the ones that messages name.
-            let memory = Loan::from(world.nodes[2].pool.zeroed(128 << 10).unwrap());
-            (0..16).for_each(|_| _ = far.grant(&memory, Access::Write).unwrap());
-            far
-        });
-        Self { links, seen: Vec::new(), rarity: u32::MAX }
-    }
-
-    fn spoil(&self, world: &mut World, mut message: Vec<u8>) -> Vec<Vec<u8>> {
-        let at = world.random.usize(..message.len().min(72));
-        match world.random.u32(..9) {
-            0 => return Vec::new(),
-            1 => return vec![message.clone(), message],
-            2 => return vec![self.seen[world.random.usize(..self.seen.len())].clone(), message],
-            3 => message.truncate(at),
-            4 => message[0] = world.random.u8(..11),
-            5 => message[at] ^= 1 << world.random.u32(..8),
-            6 => message[at] = world.random.u8(..4),
-            7 => message[at..].iter_mut().take(8).for_each(|byte| *byte = 0xff),
-            _ => {
-                let len = world.pick(&[0, 8, 24, 60, MAX_MESSAGE - 72]);
-                message.splice(at.., world.bytes(len));
-            }
-        }
-        vec![message]
-    }
-
-    fn step(&mut self, world: &mut World) {
-        world.step();
-        for from in [0, 1] {
-            self.links[from].poll();
-            while let Some(message) = self.links[from].peek().map(<[u8]>::to_vec) {
-                self.links[from].consume();
-                self.seen.push(message.clone());
-                let spoilt = world.random.u32(..self.rarity) == 0;
-                let messages = if spoilt { self.spoil(world, message) } else { vec![message] };
-                messages.iter().for_each(|message| self.links[1 - from].send(message).unwrap());
-            }
-            self.links[1 - from].flush();
-        }
-    }
-}
+const MAX_PAYLOAD: usize = 100_000;
 
 #[test]
 fn spoilt_messages_cause_no_panic_and_no_hang() {
     for_seeds(250, |seed| {
-        let mut world = World::new(seed, 3);
-        let (mut tap, bystanders) = (Tap::new(&mut world), world.form(1, &[0, 2]));
-        let (settings, rarity) = ((world.any_tuning(), false), world.pick(&[3, 10, 40]));
-        if seed % 8 == 0 {
-            tap.rarity = rarity;
-        }
-        let (group, mut pending): (Vec<_>, Vec<_>) =
-            (0..2).map(|node| world.join(node, name(0, 0), &[0, 1], settings)).unzip();
-        (0..40).for_each(|_| tap.step(&mut world));
-        tap.rarity = rarity;
-        for _ in 0..6 {
-            let (data, kind) = (vec![1; world.pick(&[8, 20_000])], world.random.usize(..7));
-            for me in 0..2 {
-                let until = world.pick(&[Until::AllHold, Until::Acknowledged(1)]);
-                pending.push(match kind {
-                    0..3 => world.start(group[me], allreduce(kind, data.len()), [&data, &data]),
-                    3 => world.broadcast(&group, me, 0, &data),
-                    _ => world.send(
-                        group[me],
-                        (kind == 4).then_some(1 - me),
-                        Outgoing::new(&data).until(until),
-                    ),
-                });
-            }
-            (0..12).for_each(|_| tap.step(&mut world));
-            for member in &group {
-                if let Some(Ok(it)) = member.reader().poll(&mut world) {
-                    assert_eq!(it.payload.map(|payload| payload.len() as u64), Some(it.len));
-                    world.engine(member.node).answer(it.group, it.sender, it.id, true);
-                }
-            }
-        }
-        drop(tap);
-        world.settle();
-        group.iter().for_each(|&member| world.leave(member));
-        world.wait(pending);
-        world.exercise(&bystanders);
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut bytes, rarity) =
+            (vec![0; 4 * random.usize(2..12)], [3, 10, 40][seed as usize % 3]);
+        random.fill(&mut bytes);
+        // The first edit comes at any stage of the run, and the others soon after.
+        bytes[4] %= 120;
+        bytes.iter_mut().skip(8).step_by(4).for_each(|wait| *wait %= rarity);
+        tap::run(&bytes);
     });
+}
+
+#[test]
+fn the_tap_sees_every_fixed_message_and_those_of_recovery() {
+    let messages = (0..24).flat_map(|seed| tap::run(&[seed, 0, 0, 0]));
+    let kinds = BTreeSet::from_iter(messages.map(|message| match message[..] {
+        [0, _, _, _, 4, within_group, ..] => [0, 4, within_group],
+        [0, _, _, _, control, ..] => [0, control, 0],
+        _ => [message[0], 0, 0],
+    }));
+    // Credit takes half a window of data; a spoilt tag stands in for it.
+    let fixed = [1, 3, 4, 5, 6, 7, 8, 9, 10].map(|tag| [tag, 0, 0]);
+    let [hello, fail, report, suspicions] = [[0, 2, 0], [0, 4, 1], [0, 4, 4], [0, 5, 0]];
+    for kind in fixed.into_iter().chain([hello, fail, report, suspicions]) {
+        assert!(kinds.contains(&kind), "{kind:?} is not among {kinds:?}");
+    }
+}
+
+/// A group of nodes 0 and 1, whose link is tapped.
+fn tapped_pair() -> (World, Tap, [Member; 2]) {
+    let settings = Settings { max_payload: MAX_PAYLOAD, ..Settings::default() };
+    let mut world = World::with_settings(0, 2, settings);
+    let mut tap = Tap::new(&mut world, &[]);
+    let joins = [0, 1].map(|node| world.join(node, name(0, 0), &[0, 1], (Tuning::default(), true)));
+    tap.steps(&mut world, 80);
+    let group = [joins[0].0, joins[1].0];
+    world.succeed(joins.map(|(_, join)| join).into());
+    (world, tap, group)
+}
+
+/// What has failed the group at rank 0, after these messages in the name of rank 1.
+fn after(messages: impl IntoIterator<Item = Vec<u8>>) -> Option<String> {
+    let (mut world, mut tap, group) = tapped_pair();
+    inject(&mut world, &mut tap, messages);
+    let sent = world.engine(0).send(group[0].group, None, &Outgoing::new(""));
+    sent.err().map(|error| error.to_string())
+}
+
+/// The same while rank 0 waits for reports. The next generation is on channel 1.
+fn while_rejoining(messages: impl IntoIterator<Item = Vec<u8>>) -> Option<String> {
+    let (mut world, mut tap, group) = tapped_pair();
+    let rejoin = world.engine(0).rejoin(group[0].group, 1.into(), &[0, 1].map(address));
+    tap.steps(&mut world, 40);
+    let mut hello = tap.seen.iter().rfind(|it| it.starts_with(&control(1, 2u8))).unwrap().clone();
+    // Its own greeting, with the other rank.
+    *hello.iter_mut().nth_back(2).unwrap() = 1;
+    inject(&mut world, &mut tap, iter::once(hello).chain(messages));
+    Some(world.engine(0).outcome(rejoin.unwrap().1, None).ok()?.error?.to_string())
+}
+
+fn inject(world: &mut World, tap: &mut Tap, messages: impl IntoIterator<Item = Vec<u8>>) {
+    messages.into_iter().for_each(|message| tap.links[0].send(&message).unwrap());
+    while tap.links[0].has_backlog() && tap.links[0].failure().is_none() {
+        tap.steps(world, 1);
+    }
+    tap.steps(world, 40);
+}
+
+#[track_caller]
+fn assert_limit(within: Option<String>, past: Option<String>, words: &str) {
+    assert_eq!(within, None);
+    assert!(past.as_ref().is_some_and(|error| error.contains(words)), "{past:?}");
+}
+
+fn post(id: u64, len: u64, block_bytes: u32) -> Vec<u8> {
+    let numbers = [id, len].map(u64::to_ne_bytes);
+    [&7u32.to_ne_bytes(), numbers.as_flattened(), &block_bytes.to_ne_bytes(), &[0; 4]].concat()
+}
+
+fn control(channel: u32, value: impl Serialize) -> Vec<u8> {
+    postcard::to_extend(&value, (channel << 8).to_ne_bytes().to_vec()).unwrap()
+}
+
+#[test]
+fn a_payload_past_the_limit_is_refused_by_its_sender_and_its_receiver() {
+    let [within, past] = [0, 1].map(|more| after([post(1, MAX_PAYLOAD as u64 + more, 4096)]));
+    assert_limit(within, past, "VERBCAST_MAX_PAYLOAD");
+    let (mut world, _tap, group) = tapped_pair();
+    let [past, within] = [1, 0].map(|more| {
+        let payload = vec![0; MAX_PAYLOAD + more];
+        let sent = world.engine(0).send(group[0].group, None, &Outgoing::new(&payload));
+        sent.err().map(|error| error.to_string())
+    });
+    assert_limit(within, past, "VERBCAST_MAX_PAYLOAD");
+}
+
+#[test]
+fn a_post_keeps_to_the_limits_on_blocks_and_to_the_window() {
+    let large = |id| post(id, 10_000, 64 << 20);
+    assert_limit(after((1..=64).map(large)), after((1..=65).map(large)), "without credit");
+    for (len, block_bytes) in [(10_000, 0), (10_000, (64 << 20) + 1), (MAX_BLOCKS + 1, 1)] {
+        assert_limit(None, after([post(1, len, block_bytes)]), "malformed");
+    }
+}
+
+#[test]
+fn a_greeting_keeps_to_the_limit_on_channels() {
+    let hello =
+        |channel| control(channel, (2u8, name(5, 0), [0u8; 16], rank(1), false, None::<()>));
+    assert_limit(after([hello((1 << 20) - 1)]), after([hello(1 << 20)]), "malformed");
+}
+
+#[test]
+fn a_report_keeps_to_the_limits_on_runs_and_blocks() {
+    let lacks = |runs: Vec<(u64, u64)>| {
+        while_rejoining([control(1, (4u8, 4u8, rank(1), vec![(2u8, (0u64, rank(0)), 1u64, runs)]))])
+    };
+    assert_limit(lacks(vec![(0, 0); 32]), lacks(vec![(0, 0); 33]), "report");
+    assert_limit(lacks(vec![(0, MAX_BLOCKS)]), lacks(vec![(0, MAX_BLOCKS + 1)]), "report");
+}
+
+#[test]
+fn a_report_keeps_to_the_limit_on_entries() {
+    let entered = |count| control(1, (4u8, 4u8, rank(1), vec![(0u8, 0u64, [0u8; 16]); count]));
+    let [within, past] = [0, 1]
+        .map(|more| while_rejoining(iter::repeat_n(entered(256), 4096).chain([entered(more)])));
+    assert_limit(within, past, "report");
+}
+
+#[test]
+fn openings_of_unknown_transfers_keep_to_their_limit() {
+    let open = |id: u64| [&3u32.to_ne_bytes()[..], &[0; 8], &id.to_ne_bytes(), &[0; 64]].concat();
+    assert_limit(after((0..1000).map(open)), after((0..=1 << 20).map(open)), "too many edges");
+    assert_limit(None, after([7, 7].map(open)), "too many edges");
+}
+
+#[test]
+fn a_member_list_keeps_to_its_limit() {
+    let list = Vec::from_iter((0..=MAX_MEMBERS).map(address));
+    let refusal = World::new(0, 1).engine(0).join(name(0, 0), &list, Tuning::default(), false);
+    assert!(refusal.unwrap_err().to_string().ends_with("may have 65536"));
+}
+
+#[test]
+fn suspicions_about_another_list_are_not_answered_for_ever() {
+    for suspects in [vec![], vec![0, 0], vec![1u8 << 2]] {
+        let (mut world, mut tap, _) = tapped_pair();
+        let suspicions = control(0, (5u8, name(0, 0), Some((suspects, 0u64))));
+        tap.links[0].send(&suspicions).unwrap();
+        tap.steps(&mut world, 40);
+        assert!(!tap.seen.iter().any(|message| message.starts_with(&suspicions[..5])));
+    }
 }

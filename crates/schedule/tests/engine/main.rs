@@ -17,4 +17,5 @@ mod model;
 mod recovery;
 mod reductions;
 mod streams;
+mod tap;
 mod world;

@@ -57,13 +57,20 @@ fn default_path() -> Option<PathBuf> {
 fn read(path: &Path) -> Result<Key, Error> {
     let read = || {
         let (file, mut bytes) = (File::open(path)?, Vec::new());
-        (&file).take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+        (&file).take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
         Ok((file.metadata()?.mode(), bytes))
     };
     let (mode, bytes) = read().map_err(cannot("read the key file", path))?;
     if mode & OTHERS != 0 {
         return Err(Error::Invalid(format!(
             "other users have access to the key file; run `chmod 600 {path:?}`"
+        )));
+    }
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(Error::Invalid(format!(
+            "{} holds no key: it has more than {MAX_FILE_BYTES} bytes; give the file that \
+             `verbcast key` writes",
+            path.display()
         )));
     }
     // This also drops a byte order mark, and the zeros of UTF-16.

@@ -1,5 +1,7 @@
 //! Starting a job: where a launcher has placed this process, the key, and the rendezvous.
 
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 pub(crate) mod key_file;
 mod launchers;
 mod place;

@@ -22,11 +22,11 @@ use crate::wire::{shm, tcp};
 use crate::{Error, Fabric, Link, Pool, Route};
 
 /// The protocol versions that this build speaks.
-const VERSIONS: RangeInclusive<u16> = 2..=2;
+pub(super) const VERSIONS: RangeInclusive<u16> = 2..=2;
 
 /// What a node says about itself once the key is proved.
 #[derive(Clone, Serialize, Deserialize)]
-struct Hello {
+pub(super) struct Hello {
     address: Address,
     /// Differs after a restart, where the address does not.
     incarnation: u64,
@@ -62,7 +62,7 @@ pub(super) struct Greeted {
 
 /// This node's side of every handshake.
 pub(super) struct Handshake {
-    hello: Hello,
+    pub(super) hello: Hello,
     pub(super) key: Key,
     pub(super) network: Network,
     gauge: Gauge,

@@ -4,7 +4,6 @@
 //! not, so an epoch word is trusted only when the completion of the write that carried it has
 //! been polled. The TCP connection of the handshake stays open, to tell of the peer's death.
 
-mod immediate;
 mod nic;
 mod setup;
 
@@ -13,7 +12,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, mem, thread};
 
-use immediate::Immediate;
 pub(crate) use nic::Nic;
 pub(crate) use setup::link;
 use socket2::Socket;
@@ -21,6 +19,7 @@ use verbcast_verbs::raw::{
     Completion, CompletionQueue, Event, Local, Operation, QueuePair, Region, Remote, Request,
 };
 
+use super::immediate::Immediate;
 use super::{InFlight, Put, Wire};
 use crate::connect::{Signal, drain_socket};
 use crate::link::{Ends, Location};
@@ -73,17 +72,6 @@ fn broken(reason: impl fmt::Display) -> Error {
     Error::System { action: "reach the peer over RDMA".into(), reason: reason.to_string() }
 }
 
-/// Acts on the completion of one of the peer's writes.
-fn land(immediate: Immediate, ends: &mut Ends) -> Result<(), Error> {
-    let word = ends.outbox.writer.ring.credit();
-    immediate.credit(Epoch::observe(word)).publish(word);
-    if !immediate.has_slot() {
-        return Ok(());
-    }
-    let awaited = ends.reader.awaited().ok_or(Error::Protocol("a slot came without credit"))?;
-    ends.reader.trust(immediate.slot(awaited))
-}
-
 impl Verbs {
     fn request(&mut self, operation: Operation, from: Local, signalled: bool) {
         self.waiting.push_back(Request {
@@ -131,7 +119,7 @@ impl Verbs {
                             .for_each(|_| self.in_flight.pop());
                         self.sent = sent;
                     }
-                    Some(Event::Written { immediate, .. }) => land(Immediate(immediate), ends)?,
+                    Some(Event::Written { immediate, .. }) => Immediate(immediate).land(ends)?,
                     Some(Event::Received { .. }) => {
                         return Err(Error::Protocol("a send came, where only writes may"));
                     }

@@ -12,7 +12,7 @@ use super::Edition;
 use crate::engine::group::Roster;
 use crate::engine::message::{Control, GroupControl};
 use crate::engine::peers::Peers;
-use crate::engine::{Error, Generation};
+use crate::engine::{Error, Generation, MAX_BLOCKS};
 use crate::plan::{Binomial, Place, Plan, Rank, Shape, Step};
 
 /// The most runs of blocks that are reported for one message. Later ones are sent again.
@@ -94,7 +94,8 @@ impl Handover {
         let report = self.reports.get_mut(author.index()).ok_or_else(malformed)?;
         for entry in entries.iter().cloned() {
             let Report { entered, struck, seen, lacks, .. } = &*report;
-            if report.ended || entered.len() + struck.len() + seen.len() + lacks.len() > MAX_ENTRIES
+            if report.ended
+                || entered.len() + struck.len() + seen.len() + lacks.len() >= MAX_ENTRIES
             {
                 return Err(malformed());
             }
@@ -103,7 +104,8 @@ impl Handover {
                 Entry::Struck(origin) => report.struck.push(origin),
                 Entry::Seen(origin, id) => _ = report.seen.insert(origin, id),
                 Entry::Lacks(origin, id, runs) => {
-                    let bounds = runs.iter().flat_map(|run| [run.start, run.end]);
+                    let bounds =
+                        runs.iter().flat_map(|run| [run.start, run.end]).chain([MAX_BLOCKS]);
                     if id == 0 || runs.len() > MAX_RUNS || !bounds.is_sorted() {
                         return Err(malformed());
                     }

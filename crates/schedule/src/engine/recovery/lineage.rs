@@ -81,6 +81,12 @@ impl Lineage {
         self.index_of(address).into_iter().for_each(|index| self.suspicions.add(index));
     }
 
+    /// Whether `theirs` has a bit for each member of the authority's list, and no other.
+    pub(super) fn fits(&self, theirs: &Suspicions) -> bool {
+        let bytes = self.suspicions.suspects.len();
+        theirs.suspects.len() == bytes && !(self.members.len()..8 * bytes).any(|it| theirs.has(it))
+    }
+
     /// Adds the suspicions of a trusted member. If they would leave no majority, that member is
     /// the one that is cut off, and it is suspected in their place.
     pub(super) fn merge(&mut self, from: &Address, theirs: &Suspicions) {

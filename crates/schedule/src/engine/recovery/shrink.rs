@@ -110,6 +110,8 @@ impl Engine {
             }
             return;
         };
+        // With another list, its suspicions would never come to equal these.
+        let theirs = theirs.filter(|theirs| lineage.fits(theirs));
         let (before, listens) =
             (lineage.suspicions.clone(), lineage.out.is_none() && lineage.trusts(from));
         match theirs {

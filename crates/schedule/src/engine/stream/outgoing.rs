@@ -60,7 +60,7 @@ impl<'a> Outgoing<'a> {
     }
 
     #[inline]
-    pub(super) fn bytes(&self) -> &'a [u8] {
+    pub(in crate::engine) fn bytes(&self) -> &'a [u8] {
         match self.payload {
             Payload::Slice(bytes) => bytes,
             Payload::Frozen(frozen) => frozen,

@@ -11,7 +11,7 @@ use crate::{Error, Launcher};
 
 /// A process that runs.
 #[derive(Debug)]
-pub(super) struct Process {
+pub(in crate::launch) struct Process {
     pub(super) id: u32,
     name: String,
     parent: u32,

@@ -22,10 +22,10 @@ const NOTE_PREFIX: &str = "mpiexec-";
 
 #[derive(Debug)]
 pub(crate) struct Server {
-    pub(super) proxy: Option<Process>,
-    pub(super) fd: Option<RawFd>,
+    pub(in crate::launch) proxy: Option<Process>,
+    pub(in crate::launch) fd: Option<RawFd>,
     /// This member's host.
-    pub(super) host: String,
+    pub(in crate::launch) host: String,
 }
 
 impl Server {
@@ -58,7 +58,11 @@ impl Server {
         place::parse(&text)
     }
 
-    fn exchange(&self, socket: &UnixStream, rank: Rank) -> io::Result<String> {
+    pub(in crate::launch) fn exchange(
+        &self,
+        socket: &UnixStream,
+        rank: Rank,
+    ) -> io::Result<String> {
         let call = |request: &str, field: &str| call(socket, request, field);
         call("cmd=init pmi_version=1 pmi_subversion=1", "cmd=")?;
         let store = call("cmd=get_my_kvsname", "kvsname=")?;
@@ -91,6 +95,9 @@ fn call(mut socket: &UnixStream, request: &str, field: &str) -> io::Result<Strin
     socket.write_all(format!("{request}\n").as_bytes())?;
     let mut answer = String::new();
     BufReader::new(socket.take(MAX_LINE_BYTES)).read_line(&mut answer)?;
+    if answer.len() as u64 == MAX_LINE_BYTES && !answer.ends_with('\n') {
+        return Err(io::Error::other(format!("its answer has more than {MAX_LINE_BYTES} bytes")));
+    }
     let find = |field| answer.split_whitespace().find_map(|word| word.strip_prefix(field));
     let value = find(field).filter(|_| find("rc=").is_none_or(|code| code == "0"));
     value.map(String::from).ok_or_else(|| io::Error::other(format!("it answered {answer:?}")))

@@ -27,14 +27,14 @@ impl Letter {
     }
 }
 
-pub(super) struct Line {
+pub(in crate::launch) struct Line {
     link: Link,
     outgoing: VecDeque<Letter>,
     incoming: Vec<u8>,
 }
 
 impl Line {
-    pub(super) fn new(link: Link) -> Self {
+    pub(in crate::launch) fn new(link: Link) -> Self {
         Self { link, outgoing: VecDeque::new(), incoming: Vec::new() }
     }
 
@@ -62,20 +62,21 @@ impl Line {
     }
 
     /// Sends what has room, and gives the next value. After `None` the caller may sleep.
-    pub(super) fn poll<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Error> {
+    pub(in crate::launch) fn poll<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Error> {
         const MALFORMED: Error = Error::Protocol("a message of the rendezvous is malformed");
         loop {
             let is_idle = self.link.arm();
             self.flush();
             while let Some(message) = self.link.peek() {
                 let (&is_last, piece) = message.split_first().ok_or(MALFORMED)?;
+                if self.incoming.len() + piece.len() > MAX_VALUE_BYTES {
+                    return Err(Error::Protocol("a message of the rendezvous is too long"));
+                }
                 self.incoming.extend(piece);
                 self.link.consume();
                 if is_last != 0 {
                     let bytes = mem::take(&mut self.incoming);
                     return postcard::from_bytes(&bytes).map(Some).or(Err(MALFORMED));
-                } else if self.incoming.len() > MAX_VALUE_BYTES {
-                    return Err(MALFORMED);
                 }
             }
             match self.link.failure() {

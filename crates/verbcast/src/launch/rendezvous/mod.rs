@@ -7,8 +7,8 @@
 
 mod attend;
 mod chair;
-mod line;
-mod roll;
+pub(super) mod line;
+pub(super) mod roll;
 #[cfg(test)]
 mod tests;
 
@@ -39,22 +39,22 @@ pub(super) struct Meeting {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Arrival {
-    job: String,
-    rank: Rank,
-    size: usize,
-    address: Address,
+pub(super) struct Arrival {
+    pub(super) job: String,
+    pub(super) rank: Rank,
+    pub(super) size: usize,
+    pub(super) address: Address,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Request {
+pub(super) enum Request {
     /// With how much longer the member will wait.
     Arrive(Arrival, Duration),
     HasList,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Reply {
+pub(super) enum Reply {
     List(Vec<Address>),
     Go,
     Failed(Error),
@@ -94,7 +94,7 @@ impl Meeting {
     }
 }
 
-fn after(time: Duration) -> Instant {
+pub(super) fn after(time: Duration) -> Instant {
     Instant::now() + time.min(FOREVER)
 }
 

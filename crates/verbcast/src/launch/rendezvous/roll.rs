@@ -7,27 +7,27 @@ use crate::{Address, Error, Rank};
 const MAX_RUNS: usize = 32;
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Refusal {
+pub(in crate::launch) enum Refusal {
     /// It is not of this job, which goes on.
     Stranger(Error),
     /// It is of this job, which therefore cannot start.
     Fatal(Error),
 }
 
-pub(super) struct Roll {
+pub(in crate::launch) struct Roll {
     job: String,
     addresses: Vec<Option<Address>>,
     present: usize,
 }
 
 impl Roll {
-    pub(super) fn new(first: Arrival) -> Self {
+    pub(in crate::launch) fn new(first: Arrival) -> Self {
         let mut addresses = vec![None; first.size];
         addresses[0] = Some(first.address);
         Self { job: first.job, addresses, present: 1 }
     }
 
-    pub(super) fn admit(&mut self, arrival: Arrival) -> Result<(), Refusal> {
+    pub(in crate::launch) fn admit(&mut self, arrival: Arrival) -> Result<(), Refusal> {
         let (Arrival { job, rank, size, address }, ours) = (arrival, self.addresses.len());
         let mismatch = |detail| Error::Mismatch { ranks: (Rank(0), rank), detail };
         if job != self.job {
@@ -55,13 +55,13 @@ impl Roll {
     }
 
     /// All addresses, once everyone has come.
-    pub(super) fn list(&self) -> Option<Vec<Address>> {
+    pub(in crate::launch) fn list(&self) -> Option<Vec<Address>> {
         let is_full = self.present == self.addresses.len();
         is_full.then(|| self.addresses.iter().flatten().cloned().collect())
     }
 
     /// The first rank that is missing, and all of them in words, such as `ranks 2, 5-7`.
-    pub(super) fn missing(&self) -> Option<(Rank, String)> {
+    pub(in crate::launch) fn missing(&self) -> Option<(Rank, String)> {
         let ranks = (0..).zip(&self.addresses).filter(|(_, address)| address.is_none());
         let ranks: Vec<u32> = ranks.map(|(rank, _)| rank).collect();
         let mut runs = ranks.chunk_by(|a, b| a + 1 == *b);

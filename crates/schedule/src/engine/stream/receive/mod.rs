@@ -91,6 +91,7 @@ impl Streams {
                 "a post is malformed, out of order or without credit",
             ));
         }
+        resources.settings.check_payload(post.len)?;
         let (header, payload) = bytes.split_at(header_len);
         let header = receiver.keep(header, resources)?;
         let payload = if small { Some(receiver.keep(payload, resources)?) } else { None };

@@ -1,32 +1,45 @@
 //! What the 32 bits of a write-with-immediate say: the low bits of two 64-bit epochs.
 
+use crate::Error;
+use crate::link::Ends;
 use crate::ring::Epoch;
 
 const MASK: u32 = (1 << 15) - 1;
 const HAS_SLOT: u32 = 1 << 31;
 
 #[derive(Clone, Copy)]
-pub(super) struct Immediate(pub(super) u32);
+pub(crate) struct Immediate(pub(crate) u32);
 
 impl Immediate {
     /// For the write of `slot`, or for one that only returns credit.
-    pub(super) fn new(slot: Option<Epoch>, credit: Epoch) -> Self {
+    pub(crate) fn new(slot: Option<Epoch>, credit: Epoch) -> Self {
         Self(
             slot.map_or(0, |slot| HAS_SLOT | (slot.0 as u32 & MASK) << 16) | credit.0 as u32 & MASK,
         )
     }
 
-    pub(super) fn has_slot(self) -> bool {
+    /// Acts on the completion of one of the peer's writes.
+    pub(crate) fn land(self, ends: &mut Ends) -> Result<(), Error> {
+        let word = ends.outbox.writer.ring.credit();
+        self.credit(Epoch::observe(word)).publish(word);
+        if !self.has_slot() {
+            return Ok(());
+        }
+        let awaited = ends.reader.awaited().ok_or(Error::Protocol("a slot came without credit"))?;
+        ends.reader.trust(self.slot(awaited))
+    }
+
+    fn has_slot(self) -> bool {
         self.0 & HAS_SLOT != 0
     }
 
     /// The slot's epoch, which is at most a lap past `floor`.
-    pub(super) fn slot(self, floor: Epoch) -> Epoch {
+    fn slot(self, floor: Epoch) -> Epoch {
         widen(self.0 >> 16, floor)
     }
 
     /// The last slot that the peer has read, which is at most a lap past `floor`.
-    pub(super) fn credit(self, floor: Epoch) -> Epoch {
+    fn credit(self, floor: Epoch) -> Epoch {
         widen(self.0, floor)
     }
 }
