@@ -63,7 +63,10 @@ OPTIONS: dict[str, tuple[Callable[[str], object], str]] = {
     "rate": (mbit_s, "of each host's link"),
     "schedules": (among(SCHEDULES), "to force"),
     "block-sizes": (several(size), "to force"),
-    "timing": (among(["back-to-back", "one-at-a-time"]), "back-to-back, one-at-a-time, or the two with a comma"),
+    "timing": (
+        among(["back-to-back", "one-at-a-time"]),
+        "back-to-back, one-at-a-time, or the two with a comma",
+    ),
     "peers": (among([*MPIS, "forced", "none"]), "forced is Open MPI's algorithms, each in turn"),
     "seconds": (positive(float), "for each size in each run"),
     "rounds": (positive(int), "how often each contender runs"),
