@@ -81,3 +81,7 @@ struct AccumulatorPage;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/reductions.md")]
 struct ReductionsPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/recovery.md")]
+struct RecoveryPage;
