@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rustix::process::Signal;
-use verbcast::{Cause, Error, Group, Node, NodeBuilder, Rank};
+use verbcast::{Cause, Error, Group, GroupOptions, Node, NodeBuilder, Rank};
 
 use crate::child::{self, Child};
 use crate::pattern;
@@ -37,11 +37,7 @@ fn strike(rig: &Rig, builder: &NodeBuilder, signal: Signal, round: Round) -> Vec
         panic!("the victim got an error: {}", repeat(&node, &group));
     }
     let (nodes, mut victim) = (nodes(builder, rig.scaled(7, 3)), Child::spawn(rig));
-    let mut members = addresses(&nodes);
-    members.insert(VICTIM.index(), victim.address.clone());
-    victim.join(&members);
-    let joining: Vec<_> = nodes.iter().map(|node| node.start_join(1, 0, &members)).collect();
-    let groups: Vec<_> = joining.into_iter().map(|handle| handle.wait().unwrap()).collect();
+    let groups = victim.join_as(VICTIM, &nodes, &GroupOptions::default());
     let bystanders = join(&nodes, 2);
 
     let errors = each(groups, |group| {
