@@ -14,32 +14,24 @@ const MAX_PAYLOAD: usize = 100_000;
 
 #[test]
 fn spoilt_messages_cause_no_panic_and_no_hang() {
-    for_seeds(250, |seed| {
+    for_seeds(1000, |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (mut bytes, rarity) =
-            (vec![0; 4 * random.usize(2..12)], [3, 10, 40][seed as usize % 3]);
-        random.fill(&mut bytes);
-        // The first edit comes at any stage of the run, and the others soon after.
-        bytes[4] %= 120;
-        bytes.iter_mut().skip(8).step_by(4).for_each(|wait| *wait %= rarity);
-        tap::run(&bytes);
+        let mut edits = vec![[0; 4]; random.usize(2..8)];
+        random.fill(edits.as_flattened_mut());
+        // Most classes have few messages, and most fields come early.
+        for [which, _, at, _] in &mut edits[1..] {
+            (*which, *at) = (*which >> random.u32(..5), *at >> random.u32(..5));
+        }
+        tap::run(edits.as_flattened());
     });
 }
 
 #[test]
-fn the_tap_sees_every_fixed_message_and_those_of_recovery() {
+fn the_tap_sees_messages_of_every_class() {
     let messages = (0..24).flat_map(|seed| tap::run(&[seed, 0, 0, 0]));
-    let kinds = BTreeSet::from_iter(messages.map(|message| match message[..] {
-        [0, _, _, _, 4, within_group, ..] => [0, 4, within_group],
-        [0, _, _, _, control, ..] => [0, control, 0],
-        _ => [message[0], 0, 0],
-    }));
+    let classes = BTreeSet::from_iter(messages.map(|message| tap::class(&message)));
     // Credit takes half a window of data; a spoilt tag stands in for it.
-    let fixed = [1, 3, 4, 5, 6, 7, 8, 9, 10].map(|tag| [tag, 0, 0]);
-    let [hello, fail, report, suspicions] = [[0, 2, 0], [0, 4, 1], [0, 4, 4], [0, 5, 0]];
-    for kind in fixed.into_iter().chain([hello, fail, report, suspicions]) {
-        assert!(kinds.contains(&kind), "{kind:?} is not among {kinds:?}");
-    }
+    assert!((0..16).all(|class| class == 2 || classes.contains(&class)), "{classes:?}");
 }
 
 /// A group of nodes 0 and 1, whose link is tapped.

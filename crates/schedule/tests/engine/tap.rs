@@ -14,12 +14,32 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 /// The members of the tapped group. The last one dies, and node 3 is in another group with node 0.
 const NODES: [usize; 3] = [0, 1, 2];
 
+/// The classes of control messages. The rest of them are 0, and a fixed message has its tag.
+const HELLO: u8 = 11;
+const FAIL: u8 = 12;
+const REPORT: u8 = 13;
+const SUSPICIONS: u8 = 14;
+const HEARTBEAT: u8 = 15;
+
 /// Passes messages between nodes 0 and 1.
 pub struct Tap {
     pub links: [Link; 2],
     pub seen: Vec<Vec<u8>>,
-    /// Last first. Each says how many messages pass before it, what to do, where, and with what.
+    /// Each says which message it waits for, what to do, where, and with what. The first byte has
+    /// the message's [`class`] in its low half, and above that how many of those pass first.
     edits: Vec<[u8; 4]>,
+}
+
+/// From 0 to 15, so that rare messages are spoilt as often as frequent ones.
+pub fn class(message: &[u8]) -> u8 {
+    match *message {
+        [0, _, _, _, 2, ..] => HELLO,
+        [0, _, _, _, 4, 1, ..] => FAIL,
+        [0, _, _, _, 4, 4, ..] => REPORT,
+        [0, _, _, _, 5, ..] => SUSPICIONS,
+        [0, _, _, _, 0, ..] => HEARTBEAT,
+        _ => message[0] % 16,
+    }
 }
 
 impl Tap {
@@ -32,14 +52,16 @@ impl Tap {
             (0..16).for_each(|_| _ = far.grant(&memory, Access::Write).unwrap());
             far
         });
-        Self { links, seen: Vec::new(), edits: edits.iter().rev().copied().collect() }
+        Self { links, seen: Vec::new(), edits: edits.into() }
     }
 
     fn spoil(&mut self, world: &mut World, mut message: Vec<u8>) -> Vec<Vec<u8>> {
-        let Some([_, kind, at, value]) = self.edits.pop_if(|[wait, ..]| *wait == 0) else {
-            self.edits.last_mut().into_iter().for_each(|[wait, ..]| *wait -= 1);
+        let class = class(&message);
+        let Some(due) = self.edits.iter().position(|edit| edit[0] == class) else {
+            self.edits.iter_mut().filter(|edit| edit[0] % 16 == class).for_each(|it| it[0] -= 16);
             return vec![message];
         };
+        let [_, kind, at, value] = self.edits.remove(due);
         let (at, choice) = (usize::from(at) % message.len().min(96), usize::from(value));
         match kind % 10 {
             0 => return Vec::new(),
