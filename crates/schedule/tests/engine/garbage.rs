@@ -14,7 +14,7 @@ const MAX_PAYLOAD: usize = 100_000;
 
 #[test]
 fn spoilt_messages_cause_no_panic_and_no_hang() {
-    for_seeds(1000, |seed| {
+    for_seeds(500, |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut edits = vec![[0; 4]; random.usize(2..8)];
         random.fill(edits.as_flattened_mut());
@@ -23,6 +23,15 @@ fn spoilt_messages_cause_no_panic_and_no_hang() {
             (*which, *at) = (*which >> random.u32(..5), *at >> random.u32(..5));
         }
         tap::run(edits.as_flattened());
+    });
+}
+
+#[test]
+fn a_wrong_bit_in_each_early_byte_of_each_class_does_no_harm() {
+    for_seeds(2 * 16 * 32, |seed| {
+        let (class, at) = ((seed % 16) as u8, (4 + seed / 16 % 32) as u8);
+        let flip = [class, 5, at, 6 - (seed / 512 % 7) as u8];
+        tap::run([(seed as u32).to_le_bytes(), flip].as_flattened());
     });
 }
 
