@@ -1,5 +1,7 @@
 //! Events that belong to no work request.
 
+use std::fmt;
+
 use crate::sys;
 
 /// Something that happened to a device, to any of its ports or to a queue.
@@ -12,6 +14,8 @@ pub enum AsyncEvent {
         qp_number: u32,
         /// The tag given to [`raw::QueuePair::new`](crate::raw::QueuePair::new).
         tag: u32,
+        /// Why.
+        fault: Fault,
     },
     /// A completion queue is ruined, and with it the queue pairs that use it.
     CompletionQueueFailed,
@@ -27,6 +31,38 @@ pub enum AsyncEvent {
     Other(u32),
 }
 
+/// What stopped a queue pair, where none of its own requests was to blame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// The peer used memory in a way that it was not granted.
+    Access,
+    /// The peer sent a request that is not valid.
+    InvalidRequest,
+    /// The device could not go on with it.
+    Fatal,
+}
+
+impl fmt::Display for AsyncEvent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::QueuePairFailed { fault, .. } => f.write_str(match fault {
+                Fault::Access => "the peer used memory that it was not granted",
+                Fault::InvalidRequest => "the peer sent a request that is not valid",
+                Fault::Fatal => "the device stopped the queue pair; see the kernel's log",
+            }),
+            Self::CompletionQueueFailed => f.write_str("a completion queue is ruined"),
+            Self::DeviceFailed => {
+                f.write_str("the device failed or was removed; see the kernel's log")
+            }
+            Self::PortActive(port) => write!(f, "port {port} became active"),
+            Self::PortDown(port) => write!(f, "port {port} lost its link"),
+            Self::AddressChanged(port) => write!(f, "the addresses of port {port} changed"),
+            Self::Other(kind) => write!(f, "asynchronous event {kind}"),
+        }
+    }
+}
+
 impl AsyncEvent {
     /// # Safety
     /// `raw` came from `ibv_get_async_event`, and is not yet acknowledged.
@@ -34,13 +70,15 @@ impl AsyncEvent {
         // SAFETY: the type tells which field of the union is set, and a queue pair cannot be
         // destroyed while an event of its own is unacknowledged.
         unsafe {
+            let failed = |fault| Self::QueuePairFailed {
+                qp_number: (*raw.element.qp).qp_num,
+                tag: (*raw.element.qp).qp_context.addr() as u32,
+                fault,
+            };
             match raw.event_type {
-                sys::IBV_EVENT_QP_FATAL
-                | sys::IBV_EVENT_QP_REQ_ERR
-                | sys::IBV_EVENT_QP_ACCESS_ERR => Self::QueuePairFailed {
-                    qp_number: (*raw.element.qp).qp_num,
-                    tag: (*raw.element.qp).qp_context.addr() as u32,
-                },
+                sys::IBV_EVENT_QP_FATAL => failed(Fault::Fatal),
+                sys::IBV_EVENT_QP_REQ_ERR => failed(Fault::InvalidRequest),
+                sys::IBV_EVENT_QP_ACCESS_ERR => failed(Fault::Access),
                 sys::IBV_EVENT_CQ_ERR => Self::CompletionQueueFailed,
                 sys::IBV_EVENT_DEVICE_FATAL => Self::DeviceFailed,
                 sys::IBV_EVENT_PORT_ACTIVE => Self::PortActive(raw.element.port_num as u8),

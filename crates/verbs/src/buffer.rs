@@ -1,15 +1,13 @@
 //! Owned, registered memory.
 
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
-use serde::{Deserialize, Serialize};
 
 use crate::raw::{Access, Local, Region};
-use crate::{Device, Error, Result};
+use crate::{Device, Error, RemoteRange, Result};
 
 /// A mapping of its own: fork protection works by pages, so a region must share none.
 #[derive(Debug)]
@@ -74,6 +72,16 @@ impl Drop for Pages {
 ///     bytes[0]
 /// }
 /// ```
+///
+/// The same holds for the target of a read.
+///
+/// ```compile_fail,E0382
+/// # use verbcast_verbs::*;
+/// fn peek(pair: &mut QueuePair, buffer: Buffer, from: RemoteRange) -> u8 {
+///     pair.read(buffer, from).unwrap();
+///     buffer[0]
+/// }
+/// ```
 #[derive(Debug)]
 pub struct Buffer {
     region: Region,
@@ -95,7 +103,7 @@ impl Buffer {
         self.capacity
     }
 
-    /// Sets the length of the slice, which is what a send or a write transfers. No byte changes.
+    /// Sets the length of the slice, which is what a send, a write or a read transfers. No byte changes.
     ///
     /// # Panics
     /// If `len` is beyond the capacity.
@@ -104,12 +112,7 @@ impl Buffer {
         self.len = len;
     }
 
-    /// Lets peers write anywhere within its capacity. It is registered anew, under a new key.
-    pub fn expose(self) -> Result<Exposed> {
-        self.register_again(Access::RemoteWrite).map(Exposed)
-    }
-
-    fn register_again(self, access: Access) -> Result<Self> {
+    pub(crate) fn register_again(self, access: Access) -> Result<Self> {
         let device = self.region.device().clone();
         self.region.deregister()?;
         Ok(Self { region: register(&device, &self.pages, access)?, ..self })
@@ -119,8 +122,21 @@ impl Buffer {
         self.region.device().pd() == device.pd()
     }
 
-    pub(crate) fn first(&self, len: usize) -> Local {
-        Local { addr: self.region.addr(), len, lkey: self.region.lkey() }
+    pub(crate) fn local(&self, offset: usize, len: usize) -> Local {
+        Local { addr: self.region.addr() + offset as u64, len, lkey: self.region.lkey() }
+    }
+
+    pub(crate) fn remote(&self) -> RemoteRange {
+        RemoteRange {
+            addr: self.region.addr(),
+            len: self.capacity as u64,
+            rkey: self.region.rkey(),
+        }
+    }
+
+    /// The first byte, for owners that cannot make a slice of the whole.
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.pages.start.as_ptr()
     }
 }
 
@@ -143,64 +159,5 @@ impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`, and no other buffer has these pages.
         unsafe { std::slice::from_raw_parts_mut(self.pages.start.as_ptr(), self.len) }
-    }
-}
-
-/// A buffer that peers may write at any moment, and that is therefore not a slice.
-///
-/// ```compile_fail,E0608
-/// fn peek(exposed: &verbcast_verbs::Exposed) -> u8 {
-///     exposed[0]
-/// }
-/// ```
-#[derive(Debug)]
-pub struct Exposed(Buffer);
-
-impl Exposed {
-    /// What a peer needs in order to write here.
-    pub fn remote(&self) -> RemoteRange {
-        let Buffer { region, capacity, .. } = &self.0;
-        RemoteRange { addr: region.addr(), len: *capacity as u64, rkey: region.rkey() }
-    }
-
-    /// Copies out the bytes at `offset` as they are now.
-    ///
-    /// Bytes land in any order: seeing one says nothing of the others. Only a
-    /// [`Completion::Written`](crate::Completion::Written) shows that a write is whole.
-    ///
-    /// # Panics
-    /// If the range is beyond the buffer's capacity.
-    pub fn read(&self, offset: usize, into: &mut [u8]) {
-        let start = self.0.pages.start.as_ptr().cast::<AtomicU8>();
-        // SAFETY: the bytes are mapped, and atomics may change under a shared reference.
-        let bytes = unsafe { std::slice::from_raw_parts(start, self.0.capacity) };
-        let bytes = &bytes[offset..][..into.len()];
-        for (to, from) in into.iter_mut().zip(bytes) {
-            *to = from.load(Ordering::Relaxed);
-        }
-    }
-
-    /// Ends the peers' access, and gives the bytes back. Later writes fail at the writer.
-    pub fn revoke(self) -> Result<Buffer> {
-        self.0.register_again(Access::LocalWrite)
-    }
-}
-
-/// A range of a peer's memory that may be written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RemoteRange {
-    /// Its address in the peer's process.
-    pub addr: u64,
-    /// Its length.
-    pub len: u64,
-    /// The key that the peer's device checks.
-    pub rkey: u32,
-}
-
-impl RemoteRange {
-    /// That part of it, or `None` if `range` is not within it.
-    pub fn slice(self, range: Range<u64>) -> Option<Self> {
-        let len = range.end.checked_sub(range.start).filter(|_| range.end <= self.len)?;
-        Some(Self { addr: self.addr.checked_add(range.start)?, len, ..self })
     }
 }

@@ -19,7 +19,7 @@ pub struct Device(Arc<Domain>);
 struct Domain {
     pd: NonNull<sys::ibv_pd>,
     port: u8,
-    context: Arc<Context>,
+    context: Context,
 }
 
 // SAFETY: verbs objects may be used from any thread, and from several at once.
@@ -28,7 +28,7 @@ unsafe impl Send for Domain {}
 unsafe impl Sync for Domain {}
 
 impl Device {
-    pub(crate) fn new(context: Arc<Context>, port: u8) -> Result<Self> {
+    pub(crate) fn new(context: Context, port: u8) -> Result<Self> {
         // SAFETY: the context is open.
         let pd = sys::created(unsafe { (context.table().alloc_pd)(context.as_ptr()) })
             .map_err(Error::os("ibv_alloc_pd"))?;
@@ -57,6 +57,11 @@ impl Device {
         self.context().limits.max_cqe.max(0) as u32
     }
 
+    /// Whether it has fetch-add and compare-swap. Both ends of a connection need them.
+    pub fn has_atomics(&self) -> bool {
+        self.context().limits.atomic_cap != sys::IBV_ATOMIC_NONE
+    }
+
     /// A non-blocking descriptor that is readable while [`Self::next_async_event`] has an event.
     pub fn async_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the context owns the descriptor, and outlives the borrow.
@@ -64,6 +69,9 @@ impl Device {
     }
 
     /// Takes and acknowledges an event that belongs to no work request. Never blocks.
+    ///
+    /// This is the only news of a failed device, whose requests may never complete. Clones share
+    /// their events, and devices that were opened separately each have their own.
     pub fn next_async_event(&self) -> Result<Option<AsyncEvent>> {
         let mut raw = sys::ibv_async_event::default();
         // SAFETY: the context is open.

@@ -11,6 +11,8 @@ const MAX_NUMBER: u32 = (1 << 24) - 1;
 /// 40.96 ms.
 const RNR_TIMER_CODE: u8 = 24;
 const HOP_LIMIT: u8 = 255;
+/// What common NICs allow.
+const MAX_READS: i32 = 16;
 
 /// All that a peer needs to connect to a queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +56,8 @@ impl Endpoint {
             grh_required: port.grh_required,
             mtu_bytes: port.mtu_bytes,
             max_message_bytes: port.max_message_bytes,
-            max_reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, 1) as u8,
+            max_reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, MAX_READS)
+                as u8,
         })
     }
 

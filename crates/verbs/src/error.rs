@@ -146,6 +146,12 @@ pub enum PostError {
     /// The buffer is registered with another [`Device`](crate::Device) than the queue pair's.
     #[error("the buffer belongs to another device; make it from the queue pair's own")]
     ForeignBuffer,
+    /// An atomic names something other than 8 bytes at a multiple of 8.
+    #[error("an atomic works on 8 bytes, at a multiple of 8; slice the range to such a word")]
+    NotAWord,
+    /// This device has no atomics, or one of the two ends allows no reads and atomics.
+    #[error("the device or its peer lacks this operation; use writes and sends")]
+    Unsupported,
     /// Only receives can be posted before connecting.
     #[error("the queue pair is not connected; connect it first")]
     NotConnected,

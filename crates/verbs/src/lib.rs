@@ -36,10 +36,12 @@
 
 mod async_event;
 mod buffer;
+mod completion;
 mod context;
 mod device;
 mod endpoint;
 mod error;
+mod exposed;
 #[cfg(feature = "fake")]
 #[doc(hidden)]
 pub mod fake;
@@ -52,14 +54,20 @@ pub mod raw;
 mod status;
 mod sys;
 
-pub use async_event::AsyncEvent;
-pub use buffer::{Buffer, Exposed, RemoteRange};
+pub use async_event::{AsyncEvent, Fault};
+pub use buffer::Buffer;
+pub use completion::{Completion, Refused};
 pub use device::Device;
 pub use endpoint::Endpoint;
 pub use error::{Error, PostError, Result};
+pub use exposed::{Exposed, Published, RemoteRange};
 pub use gid::{Gid, GidEntry, GidKind};
 pub use library::{DeviceInfo, Library, memlock_limit};
 pub use options::{ConnectOptions, QueuePairOptions};
 pub use port::{LinkLayer, PortInfo, PortState};
-pub use queue_pair::{Completion, QueuePair, Refused};
+pub use queue_pair::QueuePair;
 pub use status::{Failure, Status};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -66,14 +66,21 @@ impl Library {
     ///
     /// With neither, that is the best port of the host. Among equals it is the first listed.
     pub fn open(&self, device: Option<&str>, port: Option<u8>) -> Result<Device> {
-        let (context, port) = self.prepare(device, port)?.remove(0);
-        Device::new(context, port)
+        let best = self.prepare(device, port)?.remove(0);
+        self.claim(best)
     }
 
     /// Opens every port that [`open`](Self::open) chooses from, fastest first. There is at least one.
     pub fn open_all(&self, device: Option<&str>, port: Option<u8>) -> Result<Vec<Device>> {
-        let ports = self.prepare(device, port)?;
-        ports.into_iter().map(|(context, port)| Device::new(context, port)).collect()
+        self.prepare(device, port)?.into_iter().map(|port| self.claim(port)).collect()
+    }
+
+    /// Gives a port a context of its own: an event goes to only one of a context's readers.
+    fn claim(&self, (context, port): (Arc<Context>, u8)) -> Result<Device> {
+        match Arc::try_unwrap(context) {
+            Ok(context) => Device::new(context, port),
+            Err(shared) => self.open(Some(shared.name()), Some(port)),
+        }
     }
 
     fn prepare(&self, device: Option<&str>, port: Option<u8>) -> Result<Vec<(Arc<Context>, u8)>> {

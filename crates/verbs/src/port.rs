@@ -69,7 +69,7 @@ pub struct PortInfo {
     pub mtu_bytes: u32,
     /// The longest single message.
     pub max_message_bytes: u32,
-    /// The link's nominal rate, or 0 if it is unknown.
+    /// The link's nominal rate, or 0 if it is unknown. Lanes faster than 100 Gbit/s count as that.
     pub rate_mbit_s: u32,
     /// The local identifier, which has a meaning only on InfiniBand.
     pub lid: u16,

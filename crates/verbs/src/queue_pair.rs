@@ -1,59 +1,29 @@
 //! A queue pair that owns the buffers in flight.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::raw::{self, Event, Operation, Remote};
-use crate::{Buffer, Device, Endpoint, Error, Failure, PostError, QueuePairOptions};
-use crate::{RemoteRange, Result};
+use crate::raw::{self, Event, Local, Operation, Remote, WORD_BYTES};
+use crate::{Buffer, Completion, Device, Endpoint, Error, Failure, PostError, QueuePairOptions};
+use crate::{Refused, RemoteRange, Result};
 
-/// The end of a request, with its buffer. Writes and sends end in the order they were posted, and
-/// so do receives.
+/// What a request of the send queue holds until it is done.
 #[derive(Debug)]
-pub enum Completion {
-    /// A write or a send has reached the peer.
-    Sent(Buffer),
-    /// A message has arrived, and the buffer's length is now the message's.
-    Received {
-        /// The buffer that it is in, or `None` for an empty message that met no buffer.
-        buffer: Option<Buffer>,
-        /// The immediate, if the sender gave one.
-        immediate: Option<u32>,
-    },
-    /// The peer's write with an immediate has landed, and so has every write before it.
-    Written {
-        /// The immediate.
-        immediate: u32,
-        /// The write's length, or that of its last piece if it was split.
-        len: u32,
-        /// The buffer of the receive that it used up, if that had one. It is untouched.
-        buffer: Option<Buffer>,
-    },
-    /// The queue pair stopped before a request was known to be done.
-    Failed {
-        /// The request's buffer, if it had one.
-        buffer: Option<Buffer>,
-        /// Why the queue pair stopped.
-        failure: Failure,
-    },
-}
-
-/// A request that was not taken, with its buffer.
-#[derive(Debug, thiserror::Error)]
-#[error("{error}")]
-pub struct Refused {
-    /// Why.
-    pub error: PostError,
-    /// The buffer, unchanged.
-    pub buffer: Buffer,
+enum Pending {
+    Source(Buffer),
+    Target(Buffer),
+    /// An atomic, and so its place in `words`.
+    Word,
 }
 
 /// One end of a reliable connection, with a completion queue of its own.
 ///
-/// Writes and sends are gathered until [`flush`](Self::flush), [`poll`](Self::poll) or
+/// All requests but receives are gathered until [`flush`](Self::flush), [`poll`](Self::poll) or
 /// [`wait`](Self::wait), and then cost one doorbell and one completion together.
+/// A read or an atomic sees what earlier requests have stored, and nothing of later ones.
 ///
 /// Dropping it stops the device before the buffers in flight are freed. Forgetting it leaks them.
 #[derive(Debug)]
@@ -61,21 +31,29 @@ pub struct QueuePair {
     raw: raw::QueuePair,
     queue: raw::CompletionQueue,
     /// Oldest first. Requests are numbered from 0, and the first here is number `returned`.
-    sends: VecDeque<Buffer>,
+    sends: VecDeque<Pending>,
     returned: u64,
-    /// The requests below this number have reached the peer.
+    /// The requests below this number are done.
     sent: u64,
     receives: VecDeque<Option<Buffer>>,
+    /// Where atomics leave their results, if the device has any: a word for each place in `sends`.
+    /// It is never used as a slice.
+    words: Option<Buffer>,
 }
 
 impl QueuePair {
     /// Makes a queue pair. It takes receives at once, and other requests when connected.
     pub fn new(device: &Device, options: &QueuePairOptions) -> Result<Self> {
         let queue = raw::CompletionQueue::new(device, options.completions())?;
+        let raw = raw::QueuePair::new(&queue, 0, options)?;
+        let sends = VecDeque::with_capacity(options.send_depth as usize);
+        let words =
+            device.has_atomics().then(|| Buffer::new(device, sends.capacity() * WORD_BYTES));
         Ok(Self {
-            raw: raw::QueuePair::new(&queue, 0, options)?,
+            raw,
             queue,
-            sends: VecDeque::with_capacity(options.send_depth as usize),
+            sends,
+            words: words.transpose()?,
             returned: 0,
             sent: 0,
             receives: VecDeque::with_capacity(options.receive_depth as usize),
@@ -94,8 +72,7 @@ impl QueuePair {
 
     /// Writes the buffer to the start of `to`. The peer is not told.
     pub fn write(&mut self, buffer: Buffer, to: RemoteRange) -> Result<(), Refused> {
-        let remote = Remote { addr: to.addr, rkey: to.rkey };
-        self.submit(buffer, Operation::Write(remote), to.len)
+        self.submit(buffer, Operation::Write(start_of(to)), to.len)
     }
 
     /// Writes the buffer to the start of `to`, and then uses up one of the peer's receives to give
@@ -106,8 +83,7 @@ impl QueuePair {
         to: RemoteRange,
         immediate: u32,
     ) -> Result<(), Refused> {
-        let remote = Remote { addr: to.addr, rkey: to.rkey };
-        self.submit(buffer, Operation::WriteWithImmediate(remote, immediate), to.len)
+        self.submit(buffer, Operation::WriteWithImmediate(start_of(to), immediate), to.len)
     }
 
     /// Sends the buffer into the peer's next receive, which must be posted already.
@@ -115,27 +91,76 @@ impl QueuePair {
         self.submit(buffer, Operation::Send, u64::MAX)
     }
 
+    /// Fills the buffer, to its length, from the start of `from`. The peer is not told.
+    pub fn read(&mut self, buffer: Buffer, from: RemoteRange) -> Result<(), Refused> {
+        self.submit(buffer, Operation::Read(start_of(from)), from.len)
+    }
+
+    /// Adds to the 64-bit word at the start of `at`, wrapping, and gives [`Completion::Fetched`].
+    ///
+    /// The word is aligned, and in its host's byte order. The step is atomic among the atomics that
+    /// go through the peer's device, and not against writes or its processor.
+    pub fn fetch_add(&mut self, at: RemoteRange, add: u64) -> Result<(), PostError> {
+        self.submit_atomic(Operation::FetchAdd(start_of(at), add), at.len)
+    }
+
+    /// Stores `new` in such a word as [`fetch_add`](Self::fetch_add) takes, if that holds
+    /// `expected`. It did if [`Completion::Fetched`] gives `expected`.
+    pub fn compare_swap(
+        &mut self,
+        at: RemoteRange,
+        expected: u64,
+        new: u64,
+    ) -> Result<(), PostError> {
+        self.submit_atomic(Operation::CompareSwap { at: start_of(at), expected, new }, at.len)
+    }
+
+    fn submit_atomic(&mut self, operation: Operation, room: u64) -> Result<(), PostError> {
+        let words = self.words.as_ref().ok_or(PostError::Unsupported)?;
+        let word =
+            words.local(self.word_offset(self.next_id()), room.min(WORD_BYTES as u64) as usize);
+        // SAFETY: no other request in `sends` has this word, and `words` outlasts the device's use.
+        unsafe { self.queue(operation, word)? };
+        self.sends.push_back(Pending::Word);
+        Ok(())
+    }
+
     fn submit(&mut self, buffer: Buffer, operation: Operation, room: u64) -> Result<(), Refused> {
-        let (len, id) = (buffer.len(), self.returned + self.sends.len() as u64);
+        let len = buffer.len();
         let result = if !buffer.is_on(self.queue.device()) {
             Err(PostError::ForeignBuffer)
         } else if len as u64 > room {
             Err(PostError::TooLong { len, max: room as usize })
-        } else if self.sends.len() == self.sends.capacity() {
-            // Buffers that are done but not yet taken count too, so that the list never grows.
-            Err(PostError::Full)
         } else {
-            let request = raw::Request { operation, from: buffer.first(len), id, signalled: false };
             // SAFETY: the buffer is this device's, and stays in `sends` until its request is done.
-            unsafe { self.raw.queue(&request) }
+            unsafe { self.queue(operation, buffer.local(0, len)) }
         };
-        match result {
-            Ok(()) => {
-                self.sends.push_back(buffer);
-                Ok(())
-            }
-            Err(error) => Err(Refused { error, buffer }),
+        self.sends.push_back(match (result, operation) {
+            (Err(error), _) => return Err(Refused { error, buffer }),
+            (_, Operation::Read(_)) => Pending::Target(buffer),
+            _ => Pending::Source(buffer),
+        });
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`raw::QueuePair::queue`]. On success the caller adds the request to `sends`.
+    unsafe fn queue(&mut self, operation: Operation, from: Local) -> Result<(), PostError> {
+        // Requests that are done but not yet taken count too, so that the list never grows.
+        if self.sends.len() == self.sends.capacity() {
+            return Err(PostError::Full);
         }
+        let request = raw::Request { operation, from, id: self.next_id(), signalled: false };
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.raw.queue(&request) }
+    }
+
+    fn next_id(&self) -> u64 {
+        self.returned + self.sends.len() as u64
+    }
+
+    fn word_offset(&self, id: u64) -> usize {
+        (id % self.sends.capacity() as u64) as usize * WORD_BYTES
     }
 
     /// Posts a receive for a message as long as the buffer's capacity.
@@ -143,7 +168,7 @@ impl QueuePair {
         if !buffer.is_on(self.queue.device()) {
             return Err(Refused { error: PostError::ForeignBuffer, buffer });
         }
-        let receive = raw::Receive { into: buffer.first(buffer.capacity()), id: 0 };
+        let receive = raw::Receive { into: buffer.local(0, buffer.capacity()), id: 0 };
         // SAFETY: the buffer is this device's, and stays in `receives` until its request is done.
         match unsafe { self.raw.post_receives(&[receive]) } {
             Ok(()) | Err(PostError::Rejected { posted: 1, .. }) => {
@@ -166,7 +191,7 @@ impl QueuePair {
         result
     }
 
-    /// Hands the gathered writes and sends to the device. Those that it refuses stay gathered.
+    /// Hands the gathered requests to the device. Those that it refuses stay gathered.
     pub fn flush(&mut self) -> Result<(), PostError> {
         self.raw.signal_last();
         self.raw.ring()
@@ -252,23 +277,44 @@ impl QueuePair {
 
     fn take_finished(&mut self) -> Option<Completion> {
         if self.returned < self.sent {
-            return self.pop_send().map(Completion::Sent);
+            return Some(match self.pop_send()? {
+                Pending::Source(buffer) => Completion::Sent(buffer),
+                Pending::Target(buffer) => Completion::Read(buffer),
+                Pending::Word => {
+                    let (words, offset) =
+                        (self.words.as_ref()?, self.word_offset(self.returned - 1));
+                    // SAFETY: the word is aligned and within `words`, and the device is done with it.
+                    Completion::Fetched(unsafe { words.start().add(offset).cast::<u64>().read() })
+                }
+            });
         }
         let failure = self.raw.failure().filter(|_| self.raw.is_drained())?;
-        let buffer = self.pop_send().map(Some).or_else(|| self.receives.pop_front())?;
+        let buffer = match self.pop_send() {
+            Some(Pending::Source(buffer) | Pending::Target(buffer)) => Some(buffer),
+            Some(Pending::Word) => None,
+            None => self.receives.pop_front()?,
+        };
         Some(Completion::Failed { buffer, failure })
     }
 
-    fn pop_send(&mut self) -> Option<Buffer> {
+    fn pop_send(&mut self) -> Option<Pending> {
         self.sends.pop_front().inspect(|_| self.returned += 1)
     }
+}
+
+fn start_of(range: RemoteRange) -> Remote {
+    Remote { addr: range.addr, rkey: range.rkey }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
         if self.raw.release().is_err() {
             // The device may still be using them.
-            std::mem::forget((std::mem::take(&mut self.sends), std::mem::take(&mut self.receives)));
+            mem::forget((
+                mem::take(&mut self.sends),
+                mem::take(&mut self.receives),
+                self.words.take(),
+            ));
         }
     }
 }

@@ -17,7 +17,7 @@ impl Status {
     pub const FLUSHED: Self = Self(code::IBV_WC_WR_FLUSH_ERR);
     /// The peer could not take the request, such as a message longer than its receive.
     pub const REMOTE_INVALID_REQUEST: Self = Self(code::IBV_WC_REM_INV_REQ_ERR);
-    /// The peer has not granted this range under this key.
+    /// The peer has not granted this use of this range under this key.
     pub const REMOTE_ACCESS: Self = Self(code::IBV_WC_REM_ACCESS_ERR);
     /// The peer failed while it served the request.
     pub const REMOTE_OPERATION: Self = Self(code::IBV_WC_REM_OP_ERR);
@@ -34,12 +34,18 @@ impl fmt::Display for Status {
             Self::LOCAL_PROTECTION => "local memory is not registered under that key",
             Self::FLUSHED => "the queue pair was put in the error state",
             Self::REMOTE_INVALID_REQUEST => "the peer could not take the request",
-            Self::REMOTE_ACCESS => "the peer has not granted that range",
+            Self::REMOTE_ACCESS => "the peer has not granted that use of that range",
             Self::REMOTE_OPERATION => "the peer failed while serving the request",
             Self::RETRIES_EXCEEDED => {
                 "the peer did not answer (it is gone, or the GID, MTU or route is wrong)"
             }
             Self::RECEIVER_NOT_READY => "the peer had no receive posted",
+            Self(code::IBV_WC_LOC_QP_OP_ERR) => "the device found the work request malformed",
+            Self(code::IBV_WC_BAD_RESP_ERR) => "the peer's answer did not fit the request",
+            Self(code::IBV_WC_LOC_ACCESS_ERR) => "the peer wrote to memory that it was not granted",
+            Self(code::IBV_WC_FATAL_ERR | code::IBV_WC_GENERAL_ERR) => {
+                "the device failed (see the kernel's log)"
+            }
             Self(other) => return write!(f, "work completion status {other}"),
         })
     }

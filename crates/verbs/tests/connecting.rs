@@ -163,10 +163,56 @@ fn the_path_mtu_is_the_smaller_one() {
 #[test]
 fn no_more_reads_are_allowed_than_the_peer_serves() {
     on_fake(Config::default(), |fake| {
-        let mut pair = QueuePair::new(&open(fake, 0), &depths(1, 1)).unwrap();
-        assert_eq!(pair.endpoint().max_reads, 1);
+        let device = open(fake, 0);
+        let mut pair = QueuePair::new(&device, &depths(1, 1)).unwrap();
+        assert_eq!(pair.endpoint().max_reads, 16);
         pair.connect(&Endpoint { max_reads: 0, ..pair.endpoint() }).unwrap();
         assert_eq!(fake.path(pair.endpoint().qp_number).max_rd_atomic, 0);
+        let anywhere = RemoteRange { addr: 0, len: 8, rkey: 0 };
+        let refused = pair.read(Buffer::new(&device, 8).unwrap(), anywhere).unwrap_err();
+        assert_eq!(refused.error, PostError::Unsupported);
+        assert_eq!(pair.fetch_add(anywhere, 1), Err(PostError::Unsupported));
+    });
+}
+
+#[test]
+fn a_device_without_atomics_refuses_them_and_still_reads() {
+    let mut config = Config::default();
+    config.devices[0].atomics = false;
+    on_fake(config, |fake| {
+        let device = open(fake, 0);
+        let (mut pair, _peer) = connected(&device, &device, &depths(4, 0));
+        let word = filled(&device, &pattern(8)).expose_fully().unwrap();
+        assert!(!device.has_atomics());
+        assert_eq!(pair.compare_swap(word.remote(), 0, 1), Err(PostError::Unsupported));
+        pair.read(Buffer::new(&device, 8).unwrap(), word.remote()).unwrap();
+        assert_eq!(fetches::bytes_of(next(&mut pair)), pattern(8));
+    });
+}
+
+#[test]
+fn long_reads_are_split() {
+    let port = PortConfig { max_message_bytes: 1000, ..PortConfig::roce(1) };
+    on_fake(Config::with_ports([port]), |fake| {
+        let device = open(fake, 0);
+        let (mut reader, _peer) = connected(&device, &device, &depths(16, 0));
+        let source = filled(&device, &pattern(3001)).publish().unwrap();
+        reader.read(Buffer::new(&device, 3001).unwrap(), source.remote()).unwrap();
+        assert_eq!(fetches::bytes_of(next(&mut reader)), pattern(3001));
+        assert_eq!((fake.counters().work_requests, reader.in_flight()), (4, 0));
+    });
+}
+
+#[test]
+fn each_port_of_a_device_gets_every_event() {
+    let mut config = Config::default();
+    config.devices[0].ports.push(PortConfig::roce(2));
+    on_fake(config, |fake| {
+        let ports = fake.library().open_all(None, None).unwrap();
+        fake.break_devices();
+        let events: Vec<_> =
+            ports.iter().map(|it| (it.port(), it.next_async_event().unwrap())).collect();
+        assert_eq!(events, [1, 2].map(|port| (port, Some(AsyncEvent::DeviceFailed))));
     });
 }
 

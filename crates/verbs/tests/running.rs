@@ -238,7 +238,11 @@ fn asynchronous_events_wake_their_descriptor_and_are_acknowledged() {
         fake.change_port(0, 1, |port| port.gids.truncate(1));
 
         for expected in [
-            AsyncEvent::QueuePairFailed { qp_number: link.pairs[1].endpoint().qp_number, tag: 1 },
+            AsyncEvent::QueuePairFailed {
+                qp_number: link.pairs[1].endpoint().qp_number,
+                tag: 1,
+                fault: Fault::Access,
+            },
             AsyncEvent::PortDown(1),
             AsyncEvent::PortActive(1),
             AsyncEvent::AddressChanged(1),
@@ -276,7 +280,7 @@ fn posting_and_polling_do_not_allocate() {
     on_fake(Config::default(), |fake| {
         let device = open(fake, 0);
         let (mut writer, mut reader) = connected(&device, &device, &depths(4, 4));
-        let target = Buffer::new(&device, 1000).unwrap().expose().unwrap();
+        let target = Buffer::new(&device, 1000).unwrap().expose_fully().unwrap();
         let mut buffer = Buffer::new(&device, 1000).unwrap();
         let before = ALLOCATIONS.get();
         for round in 0..100 {
@@ -284,6 +288,10 @@ fn posting_and_polling_do_not_allocate() {
             writer.write_with_immediate(buffer, target.remote(), round).unwrap();
             let Completion::Sent(returned) = next(&mut writer) else { panic!("the write failed") };
             assert!(matches!(next(&mut reader), Completion::Written { .. }));
+            writer.read(returned, target.remote()).unwrap();
+            writer.fetch_add(target.remote(), 1).unwrap();
+            let Completion::Read(returned) = next(&mut writer) else { panic!("the read failed") };
+            assert!(matches!(next(&mut writer), Completion::Fetched(_)));
             buffer = returned;
         }
         assert_eq!(ALLOCATIONS.get(), before);

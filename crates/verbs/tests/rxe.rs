@@ -2,6 +2,10 @@
 
 mod common;
 
+use std::time::Instant;
+
+use common::fetches::{bytes_of, word_of};
+use common::{PATIENCE, filled, next, pattern};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use verbcast_verbs::*;
@@ -11,12 +15,12 @@ fn rxe0() -> Device {
 }
 
 macro_rules! tests {
-    ($($scenario:ident)*) => {
-        mod rxe {$(
+    ($module:ident: $($scenario:ident)*) => {
+        mod $module {$(
             #[test]
             #[ignore = "needs an RDMA device: run scripts/test"]
             fn $scenario() {
-                crate::common::scenarios::$scenario(&crate::rxe0());
+                crate::common::$module::$scenario(&crate::rxe0());
             }
         )*}
     };
@@ -72,4 +76,73 @@ fn rxe_explains_the_memlock_limit_and_works_within_8_mib() {
     let error = Buffer::new(&device, 2 * LIMIT as usize).unwrap_err();
     assert!(matches!(error, Error::MemoryLock { limit: LIMIT, needed, .. } if needed == 2 * LIMIT));
     common::scenarios::writes_of_every_size_land_whole(&device);
+}
+
+/// The other end shares no code with this crate, so a mistake made at both ends cannot cancel out.
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn rxe_connects_to_a_queue_pair_of_the_ibverbs_crate() {
+    use ibverbs::{ibv_access_flags as access, ibv_qp_type::IBV_QPT_RC};
+    const WORD: u64 = 0x0102_0304_0506_0708;
+
+    let device = rxe0();
+    let mut ours = QueuePair::new(&device, &Default::default()).unwrap();
+    let here = ours.endpoint();
+
+    let devices = ibverbs::devices().unwrap();
+    let context = devices.iter().find(|it| it.name() == Some(c"rxe0")).unwrap().open().unwrap();
+    let (queue, domain) = (context.create_cq(8, 0).unwrap(), context.alloc_pd().unwrap());
+    let mut memory = domain.allocate::<u64>(1000).unwrap();
+    let prepared = (domain.create_qp(&queue, &queue, IBV_QPT_RC))
+        .set_gid_index(device.query_port().unwrap().preferred_gid.unwrap().index.into())
+        .set_access(access::IBV_ACCESS_REMOTE_ATOMIC)
+        .allow_remote_rw()
+        .set_rq_psn(here.psn)
+        .set_timeout(18)
+        .build()
+        .unwrap();
+    // Both are on one port, so they have one GID. That crate starts at packet 0.
+    let there = prepared.endpoint();
+    ours.connect(&Endpoint { qp_number: there.num, psn: 0, max_reads: 1, ..here }).unwrap();
+    let mut theirs =
+        prepared.handshake(ibverbs::QueuePairEndpoint { num: here.qp_number, ..there }).unwrap();
+    let their_next = || {
+        let (start, mut batch) = (Instant::now(), [ibverbs::ibv_wc::default()]);
+        while queue.poll(&mut batch).unwrap().is_empty() {
+            assert!(start.elapsed() < PATIENCE);
+            std::thread::yield_now();
+        }
+        assert_eq!(batch[0].error(), None);
+        batch[0]
+    };
+    let range = RemoteRange { addr: memory.as_ptr() as u64, len: 8000, rkey: memory.rkey().key };
+    let bytes = |words: &[u64]| Vec::from_iter(words.iter().flat_map(|word| word.to_ne_bytes()));
+
+    // SAFETY: the memory is left alone until the completion.
+    unsafe { theirs.post_receive(&mut memory, .., 1).unwrap() };
+    ours.send(filled(&device, &pattern(5000))).unwrap();
+    assert!(matches!(next(&mut ours), Completion::Sent(_)));
+    assert_eq!(their_next().len(), 5000);
+    assert_eq!(bytes(&memory[..625]), pattern(5000));
+
+    // SAFETY: as above.
+    unsafe { theirs.post_receive(&mut memory, ..1, 2).unwrap() };
+    let (written, word) = (range.slice(8..16).unwrap(), filled(&device, &WORD.to_ne_bytes()));
+    ours.write_with_immediate(word, written, 0x0a0b_0c0d).unwrap();
+    ours.fetch_add(written, 1).unwrap();
+    ours.compare_swap(written, WORD + 1, !WORD).unwrap();
+    ours.read(Buffer::new(&device, 8000).unwrap(), range).unwrap();
+    assert!(matches!(next(&mut ours), Completion::Sent(_)));
+    assert_eq!([(); 2].map(|()| word_of(next(&mut ours))), [WORD, WORD + 1]);
+    let read = bytes_of(next(&mut ours));
+    assert_eq!(their_next().imm_data().map(u32::from_be), Some(0x0a0b_0c0d));
+    assert_eq!((memory[1], &read), (!WORD, &bytes(&memory)));
+
+    ours.receive(Buffer::new(&device, 9000).unwrap()).unwrap();
+    // SAFETY: as above.
+    unsafe { theirs.post_send(&mut memory, .., 3).unwrap() };
+    assert!(
+        matches!(next(&mut ours), Completion::Received { buffer: Some(it), .. } if *it == read)
+    );
+    assert_eq!(their_next().wr_id(), 3);
 }

@@ -3,11 +3,11 @@
 mod common;
 
 macro_rules! tests {
-    ($($scenario:ident)*) => {$(
+    ($module:ident: $($scenario:ident)*) => {$(
         #[test]
         fn $scenario() {
             common::on_fake(Default::default(), |fake| {
-                common::scenarios::$scenario(&common::open(fake, 0));
+                common::$module::$scenario(&common::open(fake, 0));
             });
         }
     )*};

@@ -30,6 +30,7 @@ impl Config {
             name: format!("fake{index}"),
             transport: Transport::Verbs,
             max_inline_bytes: 96,
+            atomics: true,
             ports: vec![port],
         };
         let devices = ports.into_iter().enumerate().map(device).collect();
@@ -44,8 +45,10 @@ pub struct DeviceConfig {
     pub name: String,
     /// What kind of NIC it claims to be.
     pub transport: Transport,
-    /// Asking for more than this fails the creation of a queue pair.
+    /// Asking for more than this fails the creation of a queue pair. It is at most 256.
     pub max_inline_bytes: u32,
+    /// Whether it has fetch-add and compare-swap.
+    pub atomics: bool,
     /// Its ports, from port 1.
     pub ports: Vec<PortConfig>,
 }

@@ -83,6 +83,7 @@ impl State {
             (IBV_QPS_RESET, IBV_QPS_INIT) => {
                 self.port(device, attr.port_num).ok_or(Errno::INVAL)?;
                 (path.port_num, path.pkey_index) = (attr.port_num, attr.pkey_index);
+                self.check_access(device, attr.qp_access_flags)?;
                 self.pair(number).access = attr.qp_access_flags;
                 mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_ACCESS_FLAGS
             }

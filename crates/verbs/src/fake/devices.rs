@@ -216,6 +216,7 @@ unsafe extern "C" fn query_device(
             max_cqe: (1 << 22) - 1,
             max_qp_rd_atom: 16,
             max_qp_init_rd_atom: 16,
+            atomic_cap: if device.atomics { sys::IBV_ATOMIC_HCA } else { sys::IBV_ATOMIC_NONE },
             ..Default::default()
         }
     };

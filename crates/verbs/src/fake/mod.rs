@@ -5,7 +5,8 @@
 //!
 //! - Nothing moves until some thread polls, arms or is asleep on a completion queue, so source
 //!   memory is read late. The bytes of a write land in a shuffled order, and writes overtake each
-//!   other up to the next request that uses a receive. Completions stay in order.
+//!   other up to the next request that uses a receive. Any request overtakes a read, unless it is
+//!   fenced. Completions stay in order.
 //! - Send slots come free only when a completion is polled. A full completion queue is ruined.
 //! - Arming a completion queue does nothing while its last event has not been taken.
 //! - A missing receive, a wrong address or a wrong key fails the request at once.
@@ -91,6 +92,26 @@ impl Fake {
     /// Makes the next request of this queue pair to complete fail with `status`.
     pub fn fail_next(&self, qp_number: u32, status: Status) {
         self.0.lock().pair(qp_number).doomed = Some(status);
+    }
+
+    /// Stops a queue pair of the device's own accord, and raises the matching event.
+    pub fn break_queue_pair(&self, qp_number: u32) {
+        let mut state = self.0.lock();
+        let &mut state::Pair { context, address, .. } = state.pair(qp_number);
+        state.context(context).raise(sys::IBV_EVENT_QP_FATAL, address);
+        state.stop(qp_number);
+    }
+
+    /// Stops all traffic without a completion, and tells every context that its device has failed.
+    pub fn break_devices(&self) {
+        let mut state = self.0.lock();
+        state.paused = true;
+        state.contexts.values_mut().for_each(|it| it.raise(sys::IBV_EVENT_DEVICE_FATAL, 0));
+    }
+
+    /// The numbers of all queue pairs, oldest first.
+    pub fn queue_pairs(&self) -> Vec<u32> {
+        self.0.lock().pairs.keys().copied().collect()
     }
 
     /// Makes deregistering memory and destroying queue pairs fail, or work again.

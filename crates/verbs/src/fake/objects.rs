@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use super::devices::{destroyed, leak, minus_one, object, with};
 use super::state::{Channel, Events, Queue, Region, State};
-use crate::sys;
+use crate::sys::{self, ibv_access_flags as flags};
 
 const PAGE_BYTES: u64 = 4096;
 const ENTRY_BYTES: u64 = 64;
@@ -48,6 +48,11 @@ pub(super) unsafe extern "C" fn reg_mr(
     let register = |state: &mut State| {
         let fork_safe = !state.config.needs_fork_init || state.counters.fork_inits > 0;
         state.require(fork_safe, "memory was registered before ibv_fork_init")?;
+        state.check_access(state.contexts[&(context as usize)].device, access as u32)?;
+        let stores = flags::IBV_ACCESS_REMOTE_WRITE | flags::IBV_ACCESS_REMOTE_ATOMIC;
+        let has = |wanted: flags| access as u32 & wanted.0 != 0;
+        let consistent = !has(stores) || has(flags::IBV_ACCESS_LOCAL_WRITE);
+        state.require(consistent, "peers may store into a region without local write access")?;
         let region = Region {
             domain: pd as usize,
             addr: addr as u64,
@@ -175,6 +180,11 @@ pub(super) unsafe extern "C" fn ack_cq_events(cq: *mut sys::ibv_cq, count: u32) 
 }
 
 impl State {
+    pub fn check_access(&mut self, device: usize, access: u32) -> Result<(), Errno> {
+        let atomic = access & flags::IBV_ACCESS_REMOTE_ATOMIC.0 != 0;
+        self.require(!atomic || self.config.devices[device].atomics, "the device has no atomics")
+    }
+
     /// Drops the asynchronous events of an object that is being destroyed.
     pub fn forget_events(&mut self, context: usize, object: usize) -> Result<(), Errno> {
         let waits = self.context(context).unacknowledged.contains(&object);

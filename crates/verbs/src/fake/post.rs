@@ -102,20 +102,43 @@ impl State {
         self.require(has_room, "a send queue overflowed")?;
         self.require(fits, "a request was too long to be inline")?;
         // SAFETY: the caller vouches for inline memory, and the unions hold plain numbers.
-        let work = unsafe {
-            let bytes = || std::slice::from_raw_parts(from.addr as *const u8, from.length as usize);
+        let mut work = unsafe {
+            let copy = || {
+                let (mut copy, len) = ([0; _], from.length as usize);
+                copy[..len]
+                    .copy_from_slice(std::slice::from_raw_parts(from.addr as *const u8, len));
+                copy
+            };
             Work {
                 id: wr.wr_id,
                 opcode: wr.opcode,
                 signalled: wr.send_flags & flags::IBV_SEND_SIGNALED.0 != 0,
                 from,
-                inline: (inline && from.length > 0).then(|| bytes().to_vec()),
+                fenced: wr.send_flags & flags::IBV_SEND_FENCE.0 != 0,
+                inline: (inline && from.length > 0).then(copy),
+                operands: [wr.wr.atomic.compare_add, wr.wr.atomic.swap],
                 remote_addr: wr.wr.rdma.remote_addr,
                 rkey: wr.wr.rdma.rkey,
                 imm_data: wr.__bindgen_anon_1.imm_data,
                 fragments: all_fragments(from.length),
             }
         };
+        if work.fetches() {
+            let allowed = self.pair(number).path.max_rd_atomic > 0;
+            self.require(
+                allowed,
+                "a read or atomic would wait for ever, as none may be in flight",
+            )?;
+            self.require(!inline, "a read or atomic was inline")?;
+        }
+        if work.is_atomic() {
+            let device = self.pair(number).device;
+            self.require(self.config.devices[device].atomics, "the device has no atomics")?;
+            let is_word = from.length == 8 && work.remote_addr.is_multiple_of(8);
+            self.require(is_word, "an atomic was not on an aligned word")?;
+            // SAFETY: the union holds plain numbers.
+            (work.rkey, work.fragments) = (unsafe { wr.wr.atomic.rkey }, 1);
+        }
         self.counters.work_requests += 1;
         self.counters.inline_requests += u64::from(inline);
         let pair = self.pair(number);

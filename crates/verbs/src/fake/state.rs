@@ -8,7 +8,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
 use super::{Config, PortConfig};
-use crate::sys::{self, WorkCompletion};
+use crate::sys::{self, WorkCompletion, ibv_wr_opcode::*};
 use crate::{Gid, Status};
 
 /// What the devices of a fake have done.
@@ -134,18 +134,45 @@ pub(super) struct Pair {
     pub doomed: Option<Status>,
 }
 
-/// A posted write or send.
+/// A request of a send queue.
 pub(super) struct Work {
     pub id: u64,
     pub opcode: sys::ibv_wr_opcode::Type,
     pub signalled: bool,
     pub from: sys::ibv_sge,
-    pub inline: Option<Vec<u8>>,
+    pub fenced: bool,
+    /// In place, so that tests can count the allocations of the fake's user.
+    pub inline: Option<[u8; 256]>,
     pub remote_addr: u64,
     pub rkey: u32,
+    /// An atomic's `compare_add` and `swap`.
+    pub operands: [u64; 2],
     pub imm_data: u32,
     /// A bit for each fragment that has not landed.
     pub fragments: u16,
+}
+
+impl Work {
+    pub fn is_atomic(&self) -> bool {
+        matches!(self.opcode, IBV_WR_ATOMIC_FETCH_AND_ADD | IBV_WR_ATOMIC_CMP_AND_SWP)
+    }
+
+    pub fn fetches(&self) -> bool {
+        self.is_atomic() || self.opcode == IBV_WR_RDMA_READ
+    }
+
+    pub fn uses_a_receive(&self) -> bool {
+        matches!(self.opcode, IBV_WR_SEND | IBV_WR_RDMA_WRITE_WITH_IMM)
+    }
+
+    /// Whether it may take effect before the request just ahead of it has.
+    pub fn may_overtake(&self, ahead: &Self) -> bool {
+        match ahead.opcode {
+            IBV_WR_RDMA_WRITE => !self.fetches(),
+            IBV_WR_RDMA_READ => !self.fenced,
+            _ => false,
+        }
+    }
 }
 
 impl State {

@@ -49,8 +49,9 @@ impl State {
     /// Lands a fragment of one of the first requests, or else ends the very first.
     fn advance(&mut self, number: u32) -> bool {
         let sends = &self.pairs[&number].sends;
-        let plain = sends.iter().take(WINDOW - 1).take_while(|w| w.opcode == IBV_WR_RDMA_WRITE);
-        let window = sends.len().min(plain.count() + 1);
+        let overtaking =
+            (1..sends.len().min(WINDOW)).take_while(|&i| sends[i].may_overtake(&sends[i - 1]));
+        let window = overtaking.count() + 1;
         for index in [self.random_below(window), 0] {
             let pair = &self.pairs[&number];
             match self.destination(number, &pair.sends[index]) {
@@ -65,15 +66,18 @@ impl State {
         true
     }
 
-    /// The address that the request's bytes go to, if every check passes.
+    /// The request's address at the peer, if every check passes.
     fn destination(&self, number: u32, work: &Work) -> Result<u64, Obstacle> {
         let check = |holds: bool, status| holds.then_some(()).ok_or(Obstacle::Failed(status));
         let (pair, len) = (&self.pairs[&number], work.from.length);
         if let Some(status) = pair.doomed {
             return Err(Obstacle::Failed(status));
         }
-        let readable = work.inline.is_some() || self.allows(pair, work.from, access(0));
-        check(readable, Status::LOCAL_PROTECTION)?;
+        let local = if work.fetches() { access::IBV_ACCESS_LOCAL_WRITE } else { access(0) };
+        check(
+            work.inline.is_some() || self.allows(pair, work.from, local),
+            Status::LOCAL_PROTECTION,
+        )?;
         let peer = self.pairs.get(&pair.path.dest_qp_num);
         let peer = peer.ok_or(Obstacle::Failed(Status::RETRIES_EXCEEDED))?;
         if peer.state < IBV_QPS_RTR {
@@ -92,7 +96,7 @@ impl State {
             && pair.path.max_rd_atomic <= peer.path.max_dest_rd_atomic;
         check(agreed, Status::REMOTE_INVALID_REQUEST)?;
 
-        if work.opcode != IBV_WR_RDMA_WRITE {
+        if work.uses_a_receive() {
             check(!peer.receives.is_empty(), Status::RECEIVER_NOT_READY)?;
         }
         if work.opcode == IBV_WR_SEND {
@@ -103,8 +107,12 @@ impl State {
             return Ok(into.addr);
         }
         let to = sys::ibv_sge { addr: work.remote_addr, length: len, lkey: work.rkey ^ 1 };
-        let write = access::IBV_ACCESS_REMOTE_WRITE;
-        check(peer.access & write.0 != 0 && self.allows(peer, to, write), Status::REMOTE_ACCESS)?;
+        let right = match work.opcode {
+            IBV_WR_RDMA_READ => access::IBV_ACCESS_REMOTE_READ,
+            _ if work.is_atomic() => access::IBV_ACCESS_REMOTE_ATOMIC,
+            _ => access::IBV_ACCESS_REMOTE_WRITE,
+        };
+        check(peer.access & right.0 != 0 && self.allows(peer, to, right), Status::REMOTE_ACCESS)?;
         Ok(to.addr)
     }
 
@@ -142,18 +150,28 @@ impl State {
         here.link_layer == there.link_layer && by_lid && by_gid
     }
 
-    fn land(&mut self, number: u32, index: usize, to: u64) {
+    fn land(&mut self, number: u32, index: usize, remote: u64) {
         let start = self.random_below(u16::BITS as usize) as u32;
         let work = &mut self.pair(number).sends[index];
         let fragment = (start + work.fragments.rotate_right(start).trailing_zeros()) % u16::BITS;
         work.fragments &= !(1 << fragment);
-        let size = fragment_bytes(work.from.length);
+        let size = if work.is_atomic() { 8 } else { fragment_bytes(work.from.length) };
         let offset = (fragment * size) as usize;
         let len = (size as usize).min(work.from.length as usize - offset);
-        let from = work.inline.as_ref().map_or(work.from.addr as *const u8, Vec::as_ptr);
+        let local = work.inline.as_mut().map_or(work.from.addr as *mut u8, |it| it.as_mut_ptr());
+        let remote = remote as *mut u8;
+        let (from, to) = if work.fetches() { (remote, local) } else { (local, remote) };
         // SAFETY: both ranges were just found to be registered or inline, and stay so under the
         // lock. Whoever posted or granted them has left them to the device.
-        unsafe { std::ptr::copy(from.add(offset), (to as *mut u8).add(offset), len) };
+        unsafe {
+            std::ptr::copy(from.add(offset), to.add(offset), len);
+            let (word, [compare_add, swap]) = (remote.cast::<u64>(), work.operands);
+            match work.opcode {
+                IBV_WR_ATOMIC_FETCH_AND_ADD => *word = (*word).wrapping_add(compare_add),
+                IBV_WR_ATOMIC_CMP_AND_SWP if *word == compare_add => *word = swap,
+                _ => {}
+            }
+        }
         self.counters.bytes += len as u64;
     }
 
@@ -161,7 +179,7 @@ impl State {
         let pair = self.pair(number);
         let (peer, work) = (pair.path.dest_qp_num, pair.sends.pop_front().expect("one is first"));
         pair.unreported += 1;
-        if work.opcode != IBV_WR_RDMA_WRITE {
+        if work.uses_a_receive() {
             let (wr_id, _) = self.pair(peer).receives.pop_front().expect("one was found");
             let (opcode, wc_flags) = match work.opcode {
                 IBV_WR_SEND => (IBV_WC_RECV, 0),
@@ -179,7 +197,13 @@ impl State {
             self.report(peer, completion, 0);
         }
         if work.signalled {
-            let opcode = if work.opcode == IBV_WR_SEND { IBV_WC_SEND } else { IBV_WC_RDMA_WRITE };
+            let opcode = match work.opcode {
+                IBV_WR_SEND => IBV_WC_SEND,
+                IBV_WR_RDMA_READ => IBV_WC_RDMA_READ,
+                IBV_WR_ATOMIC_FETCH_AND_ADD => IBV_WC_FETCH_ADD,
+                IBV_WR_ATOMIC_CMP_AND_SWP => IBV_WC_COMP_SWAP,
+                _ => IBV_WC_RDMA_WRITE,
+            };
             let slots = std::mem::take(&mut self.pair(number).unreported);
             self.report(
                 number,

@@ -25,7 +25,7 @@ impl Completion {
 /// One of a queue pair's two queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Queue {
-    /// That of writes and sends.
+    /// That of all requests but receives.
     Send,
     /// That of receives.
     Receive,
@@ -34,7 +34,8 @@ pub enum Queue {
 /// What a completion means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// A signalled request, and every request before it, has reached the peer.
+    /// A signalled request, and every request before it, is done: what it carried has reached the
+    /// peer, and what it fetched is in its memory.
     Sent {
         /// The request's ID.
         id: u64,
@@ -57,7 +58,7 @@ pub enum Event {
         /// The immediate.
         immediate: u32,
     },
-    /// A request failed, and the queue pair with it. A write that was split may fail once for each
+    /// A request failed, and the queue pair with it. One that was split may fail once for each
     /// piece, so take its memory back when the queue pair is drained.
     Failed {
         /// The request's ID.

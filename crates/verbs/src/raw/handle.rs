@@ -113,7 +113,7 @@ impl Handle {
     /// Posts the requests, at least one, with one doorbell. An error says how many were taken.
     ///
     /// # Safety
-    /// The memory that they name is fit for the device to read until they complete.
+    /// The memory that they name is fit for the device to use until they complete.
     #[inline]
     pub unsafe fn post_sends(&mut self, chain: &mut [Work<sys::ibv_send_wr>]) -> Posted {
         // SAFETY: the queue pair is live, and the caller vouches for the memory.

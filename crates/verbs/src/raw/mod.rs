@@ -60,4 +60,5 @@ pub use completion::{Completion, Event, Queue};
 pub use completion_queue::CompletionQueue;
 pub use queue_pair::QueuePair;
 pub use region::{Access, Region};
+pub(crate) use request::WORD_BYTES;
 pub use request::{Local, Operation, Receive, Remote, Request};

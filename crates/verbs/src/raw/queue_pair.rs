@@ -6,7 +6,7 @@ use super::completion::WorkIds;
 use super::handle::Handle;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::{Role, SendQueue};
-use super::{Completion, CompletionQueue, Event, Local, Queue, Receive, Request};
+use super::{Access, Completion, CompletionQueue, Event, Local, Queue, Receive, Request};
 use crate::sys::{self, ibv_qp_state as qp_state};
 use crate::{
     ConnectOptions, Endpoint, Error, Failure, PostError, QueuePairOptions, Result, Status,
@@ -74,7 +74,7 @@ impl QueuePair {
         let attr = sys::ibv_qp_attr {
             pkey_index: options.connect.pkey_index,
             port_num: device.port(),
-            qp_access_flags: sys::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
+            qp_access_flags: Access::RemoteAll.remote_flags(device).0,
             ..Default::default()
         };
         pair.modify(qp_state::IBV_QPS_INIT, attr)?;
@@ -96,23 +96,26 @@ impl QueuePair {
         self.modify(qp_state::IBV_QPS_RTS, attr)?;
         self.sends.max_message_bytes =
             self.max_message_bytes().min(peer.max_message_bytes as usize);
+        self.sends.fetches = attr.max_rd_atomic > 0;
+        self.sends.atomics = self.queue.device().has_atomics();
         self.state = State::Connected;
         Ok(())
     }
 
-    /// The longest request whose bytes [`ring`](Self::ring) copies, leaving its memory free.
+    /// The longest write or send whose bytes [`ring`](Self::ring) copies, leaving its memory free.
     #[inline]
     pub fn inline_bytes(&self) -> usize {
         self.handle.inline_bytes as usize
     }
 
-    /// The longest message that both ends take. Longer writes are split, and longer sends refused.
+    /// The longest message that both ends take. Longer writes and reads are split, and longer sends
+    /// refused.
     #[inline]
     pub fn max_message_bytes(&self) -> usize {
         self.sends.max_message_bytes
     }
 
-    /// The slots that a write of `len` bytes takes: one, unless it must be split.
+    /// The slots that a write or read of `len` bytes takes: one, unless it must be split.
     #[inline]
     pub fn slots_for(&self, len: usize) -> usize {
         self.sends.slots_for(len)
@@ -142,9 +145,10 @@ impl QueuePair {
     ///
     /// # Safety
     /// `request.from` is in a region of this device, and stays valid and unchanged until this
-    /// request or a later one gives [`Event::Sent`], or the queue pair is drained or destroyed. If
-    /// it is at most [`inline_bytes`](Self::inline_bytes) long it need not be registered, and is
-    /// needed only until `ring` succeeds.
+    /// request or a later one gives [`Event::Sent`], or the queue pair is drained or destroyed. For
+    /// a read or an atomic the region is writable, and the bytes are left to the device as long. A
+    /// write or send of at most [`inline_bytes`](Self::inline_bytes) need not be registered, and
+    /// is needed only until `ring` succeeds.
     #[inline]
     pub unsafe fn queue(&mut self, request: &Request) -> Result<(), PostError> {
         match self.state {

@@ -14,10 +14,30 @@ use crate::{Device, Error, Result};
 pub enum Access {
     /// Nothing more, so the pages may be mapped read-only.
     ReadOnly,
-    /// Receives may be posted into it.
+    /// Receives, reads and atomics may store into it.
     LocalWrite,
     /// Peers that know its key may also write anywhere in it, at any time.
     RemoteWrite,
+    /// Peers may read it, and nobody may write it through the device.
+    RemoteRead,
+    /// Peers may read it, write it and, if the device [has them](Device::has_atomics), apply atomics.
+    RemoteAll,
+}
+
+impl Access {
+    /// What peers may do. Some drivers refuse the atomic flag on a device without atomics.
+    pub(super) fn remote_flags(self, device: &Device) -> flags {
+        let (read, write) = (flags::IBV_ACCESS_REMOTE_READ, flags::IBV_ACCESS_REMOTE_WRITE);
+        match self {
+            Self::ReadOnly | Self::LocalWrite => flags(0),
+            Self::RemoteWrite => write,
+            Self::RemoteRead => read,
+            Self::RemoteAll if device.has_atomics() => {
+                read | write | flags::IBV_ACCESS_REMOTE_ATOMIC
+            }
+            Self::RemoteAll => read | write,
+        }
+    }
 }
 
 /// Memory that is registered with a device until this is dropped.
@@ -44,8 +64,8 @@ impl Region {
     /// Fails with [`Error::MemoryLock`] if the limit on locked memory is in the way.
     ///
     /// # Safety
-    /// The range stays mapped for as long as `keep_alive` lives. With [`Access::RemoteWrite`], no
-    /// plain reference covers bytes that a peer is writing.
+    /// The range stays mapped for as long as `keep_alive` lives. No plain reference covers bytes
+    /// that a peer is writing.
     pub unsafe fn register(
         device: &Device,
         start: NonNull<u8>,
@@ -57,9 +77,8 @@ impl Region {
             return Err(Error::Invalid("a memory region cannot be empty".into()));
         }
         let access = match access {
-            Access::ReadOnly => flags(0),
-            Access::LocalWrite => flags::IBV_ACCESS_LOCAL_WRITE,
-            Access::RemoteWrite => flags::IBV_ACCESS_LOCAL_WRITE | flags::IBV_ACCESS_REMOTE_WRITE,
+            Access::ReadOnly | Access::RemoteRead => access.remote_flags(device),
+            _ => access.remote_flags(device) | flags::IBV_ACCESS_LOCAL_WRITE,
         };
         let library = &device.context().library;
         // SAFETY: the domain is live, and the caller vouches for the range.
@@ -102,7 +121,7 @@ impl Region {
         self.rkey
     }
 
-    /// Like dropping it, but says whether it worked. If it did, no peer can write here any more.
+    /// Like dropping it, but says whether it worked. If it did, no peer can reach it any more.
     pub fn deregister(mut self) -> Result<()> {
         self.release()
     }

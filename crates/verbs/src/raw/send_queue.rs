@@ -2,9 +2,9 @@
 
 use super::completion::WorkIds;
 use super::handle::{Handle, Work};
-use super::{Local, Operation, Remote, Request};
+use super::{Local, Operation, Remote, Request, WORD_BYTES};
 use crate::PostError;
-use crate::sys::{self, ibv_send_flags as flags, ibv_wr_opcode as opcode};
+use crate::sys::{self, ibv_send_flags as flags};
 
 const SIGNALED: u32 = flags::IBV_SEND_SIGNALED.0;
 
@@ -40,8 +40,13 @@ pub(super) struct SendQueue {
     unsignalled: usize,
     /// Whether a completion is certain for the last request that the device took.
     ends_signalled: bool,
+    /// Whether the last request was a read, which the peer may serve after later requests.
+    ends_in_read: bool,
     inline_bytes: usize,
     pub max_message_bytes: usize,
+    /// Whether both ends allow a read or an atomic in flight. If not, one would wait for ever.
+    pub fetches: bool,
+    pub atomics: bool,
 }
 
 impl SendQueue {
@@ -57,8 +62,11 @@ impl SendQueue {
             max_unsignalled: (depth / 4).saturating_sub(1),
             unsignalled: 0,
             ends_signalled: true,
+            ends_in_read: false,
             inline_bytes: inline_bytes as usize,
             max_message_bytes: max_message_bytes as usize,
+            fetches: false,
+            atomics: false,
         }
     }
 
@@ -86,6 +94,9 @@ impl SendQueue {
     #[inline]
     pub fn queue(&mut self, request: &Request) -> Result<(), PostError> {
         let mut request = *request;
+        if request.operation.fetches() {
+            self.check_fetch(&request)?;
+        }
         if request.from.len > self.max_message_bytes {
             request = self.queue_leading_pieces(request)?;
         } else if self.free() == 0 {
@@ -96,13 +107,28 @@ impl SendQueue {
         Ok(())
     }
 
-    /// Queues all but the last piece of a long write, and returns that piece, which has a slot.
+    /// Refuses what a driver would, since that would block the chain for good.
+    fn check_fetch(&self, request: &Request) -> Result<(), PostError> {
+        match request.operation {
+            _ if !self.fetches => Err(PostError::Unsupported),
+            Operation::FetchAdd(at, _) | Operation::CompareSwap { at, .. } => {
+                let is_word =
+                    request.from.len == WORD_BYTES && at.addr.is_multiple_of(WORD_BYTES as u64);
+                self.atomics.then_some(()).ok_or(PostError::Unsupported)?;
+                is_word.then_some(()).ok_or(PostError::NotAWord)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Queues all but the last piece of a long write or read, and returns that piece, which has a slot.
     #[cold]
     fn queue_leading_pieces(&mut self, mut rest: Request) -> Result<Request, PostError> {
         let (len, piece) = (rest.from.len, self.max_message_bytes);
-        let (Operation::Write(to) | Operation::WriteWithImmediate(to, _)) = &mut rest.operation
-        else {
-            return Err(PostError::TooLong { len, max: piece });
+        let (to, leading): (_, fn(Remote) -> Operation) = match &mut rest.operation {
+            Operation::Write(to) | Operation::WriteWithImmediate(to, _) => (to, Operation::Write),
+            Operation::Read(to) => (to, Operation::Read),
+            _ => return Err(PostError::TooLong { len, max: piece }),
         };
         // Only this many slots are sure to come free without a further request.
         let max = (self.depth - self.max_unsignalled).saturating_mul(piece);
@@ -114,7 +140,7 @@ impl SendQueue {
         }
         while rest.from.len > piece {
             let slot = Slot { id: rest.id, role: Role::Quiet };
-            self.push(Operation::Write(*to), Local { len: piece, ..rest.from }, slot);
+            self.push(leading(*to), Local { len: piece, ..rest.from }, slot);
             to.addr = to.addr.wrapping_add(piece as u64);
             rest.from.addr += piece as u64;
             rest.from.len -= piece;
@@ -129,17 +155,13 @@ impl SendQueue {
         let (entry, num_sge) = from.to_list();
         let mut wr =
             sys::ibv_send_wr { wr_id: self.ids.id(position), num_sge, ..Default::default() };
-        let (code, to, immediate) = match operation {
-            Operation::Write(to) => (opcode::IBV_WR_RDMA_WRITE, to, 0),
-            Operation::WriteWithImmediate(to, n) => (opcode::IBV_WR_RDMA_WRITE_WITH_IMM, to, n),
-            Operation::Send => (opcode::IBV_WR_SEND, Remote { addr: 0, rkey: 0 }, 0),
-        };
-        wr.opcode = code;
-        wr.wr.rdma.remote_addr = to.addr;
-        wr.wr.rdma.rkey = to.rkey;
-        wr.__bindgen_anon_1.imm_data = immediate.to_be();
-        if (1..=self.inline_bytes).contains(&from.len) {
+        operation.describe(&mut wr);
+        if (1..=self.inline_bytes).contains(&from.len) && !operation.fetches() {
             wr.send_flags |= flags::IBV_SEND_INLINE.0;
+        }
+        let reads = matches!(operation, Operation::Read(_));
+        if std::mem::replace(&mut self.ends_in_read, reads) && !reads {
+            wr.send_flags |= flags::IBV_SEND_FENCE.0;
         }
         if slot.role != Role::Quiet || self.unsignalled == self.max_unsignalled {
             wr.send_flags |= SIGNALED;
@@ -162,7 +184,7 @@ impl SendQueue {
     /// Posts the chain. What the device refuses stays queued.
     ///
     /// # Safety
-    /// The memory of every queued request is fit for the device to read until it completes.
+    /// The memory of every queued request is fit for the device to use until it completes.
     #[inline]
     pub unsafe fn ring(&mut self, handle: &mut Handle) -> Result<(), PostError> {
         if self.chain.is_empty() {

@@ -1,6 +1,7 @@
 //! What the tests on the fake and on SoftRoCE share.
 #![allow(dead_code)]
 
+pub mod fetches;
 pub mod scenarios;
 
 use std::os::fd::AsFd;

@@ -9,6 +9,7 @@ use super::*;
 macro_rules! for_each_scenario {
     ($define:ident) => {
         $define! {
+            scenarios:
             writes_of_every_size_land_whole
             messages_arrive_in_order_with_their_lengths
             a_sleeping_thread_is_woken
@@ -24,10 +25,20 @@ macro_rules! for_each_scenario {
             a_dropped_queue_pair_does_not_confuse_its_successor
             things_drop_in_any_order
         }
+        $define! {
+            fetches:
+            reads_of_every_size_arrive_whole
+            a_read_sees_earlier_requests_and_no_later_ones
+            atomics_give_the_word_as_it_was
+            fetch_adds_from_two_queue_pairs_never_give_one_number_twice
+            an_atomic_on_anything_but_a_word_is_refused
+            peers_can_do_only_what_they_were_granted
+            shutting_down_ends_reads_and_atomics
+        }
     };
 }
 
-fn failure_of(completion: Completion) -> Status {
+pub fn failure_of(completion: Completion) -> Status {
     match completion {
         Completion::Failed { failure, .. } => failure.status,
         other => panic!("{other:?} is no failure"),
