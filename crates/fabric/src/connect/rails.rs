@@ -11,9 +11,9 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use verbcast_verbs::{GidEntry, GidKind};
 
-use super::Channel;
 use super::config::spread;
 use super::interfaces::Network;
+use super::{Channel, Poller};
 use crate::wire::verbs::Nic;
 use crate::{Config, Error};
 
@@ -39,8 +39,15 @@ struct Source {
 }
 
 impl Rails {
-    pub(super) fn open(config: &Config, forced: bool) -> Result<Self, String> {
-        Ok(Self { nics: Nic::open_all(&config.verbs, forced)?, local_rank: config.local_rank })
+    pub(super) fn open(
+        config: &Config,
+        forced: bool,
+        poller: &Arc<Poller>,
+    ) -> Result<Self, String> {
+        Ok(Self {
+            nics: Nic::open_all(&config.verbs, forced, poller)?,
+            local_rank: config.local_rank,
+        })
     }
 
     /// This end's port and GID index. The inner error says why there are none; both ends know then.

@@ -72,6 +72,7 @@ suite!(sim, on_sim);
 mod verbs {
     use std::time::Duration;
 
+    use verbcast_verbs::PortState;
     use verbcast_verbs::fake::{Config, Fake, PortConfig};
 
     use super::*;
@@ -148,6 +149,50 @@ mod verbs {
             let before = fake.counters().work_requests;
             (0..200).for_each(|turn| rig.mark(turn % 2));
             assert_eq!(fake.counters().work_requests - before, 200);
+        });
+    }
+
+    fn failure(rig: &mut Rig, end: usize) -> String {
+        rig.until(|rig| rig.link(end).failure().map(ToString::to_string))
+    }
+
+    #[test]
+    fn a_failed_device_wakes_and_ends_its_links_though_nothing_completes() {
+        with_fake(Config::default(), |rig, fake| {
+            while rig.endpoint(0).unwrap().wait(Duration::ZERO) | !rig.link(0).arm() {}
+            fake.break_devices();
+            assert!(rig.endpoint(0).unwrap().wait(Duration::ZERO));
+            for end in [0, 1] {
+                assert!(failure(rig, end).contains("on fake0, the device failed"));
+            }
+        });
+    }
+
+    #[test]
+    fn a_queue_pair_that_the_device_stops_names_the_cause_and_spares_the_other_end() {
+        with_fake(Config::default(), |rig, fake| {
+            fake.break_queue_pair(fake.queue_pairs()[0]);
+            // No poller has announced the event yet.
+            let ends = [0, 1].map(|end| (rig.link(end).poll(), rig.link(end).failure().cloned()));
+            let [failure] = &Vec::from_iter(ends.into_iter().filter_map(|end| end.1))[..] else {
+                panic!("not exactly one end has failed");
+            };
+            assert!(failure.to_string().contains("the device stopped the queue pair"), "{failure}");
+        });
+    }
+
+    #[test]
+    fn a_port_that_goes_down_ends_only_a_link_that_needs_it_meanwhile_and_is_named() {
+        with_fake(Config::default(), |rig, fake| {
+            for state in [PortState::Down, PortState::Active] {
+                fake.change_port(0, 1, |port| port.state = state);
+                rig.endpoint(0).unwrap().wait(Duration::ZERO);
+                rig.link(0).poll();
+            }
+            rig.mark(0);
+            fake.change_port(0, 1, |port| port.state = PortState::Down);
+            rig.link(0).send(b"lost").unwrap();
+            assert!(failure(rig, 0).contains("port 1 of fake0 is down; check the cable"));
         });
     }
 

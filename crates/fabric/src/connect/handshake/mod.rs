@@ -77,10 +77,11 @@ impl Handshake {
     pub(super) fn new(config: Config, address: Address, network: Network) -> Result<Self, Error> {
         let unavailable =
             |fabric, reason: &str| Err(Error::Unavailable { fabric, reason: reason.into() });
+        let poller = Poller::new()?;
         #[cfg(feature = "verbs")]
         let rails = match config.fabric {
-            Some(Fabric::Verbs) => Rails::open(&config, true),
-            None if !address.is_loopback() => Rails::open(&config, false),
+            Some(Fabric::Verbs) => Rails::open(&config, true, &poller),
+            None if !address.is_loopback() => Rails::open(&config, false, &poller),
             _ => Err("the node does not use RDMA".into()),
         };
         #[cfg(not(feature = "verbs"))]
@@ -107,7 +108,7 @@ impl Handshake {
             network,
             gauge: Gauge::default(),
             pool: config.pool.map_or_else(Pool::new, Ok)?,
-            poller: Poller::new()?,
+            poller,
             peers: Peers::default(),
             #[cfg(feature = "verbs")]
             rails,

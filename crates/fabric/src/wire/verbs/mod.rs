@@ -4,6 +4,7 @@
 //! not, so an epoch word is trusted only when the completion of the write that carried it has
 //! been polled. The TCP connection of the handshake stays open, to tell of the peer's death.
 
+mod alarms;
 mod nic;
 mod setup;
 
@@ -49,6 +50,7 @@ struct Counts {
 struct Verbs {
     /// `None` once fenced.
     pair: Option<QueuePair>,
+    qp_number: u32,
     queue: CompletionQueue,
     notified: Signal,
     socket: Socket,
@@ -124,7 +126,9 @@ impl Verbs {
                         return Err(Error::Protocol("a send came, where only writes may"));
                     }
                     Some(Event::Failed { failure, .. }) => {
-                        return Err(drain_socket(&self.socket).err().unwrap_or(broken(failure)));
+                        let here = self.nic.diagnose(self.qp_number).map(broken);
+                        let there = || drain_socket(&self.socket).err();
+                        return Err(here.or_else(there).unwrap_or(broken(failure)));
                     }
                     None => {}
                 }
@@ -223,6 +227,11 @@ impl Wire for Verbs {
     }
 
     fn poll(&mut self, ends: &mut Ends) -> Result<bool, Error> {
+        if let Some(fault) = self.nic.alarms.check(self.qp_number) {
+            // What has already arrived can still be read.
+            _ = self.complete(ends);
+            return Err(broken(fault));
+        }
         // An event counts as movement, so that the owner arms again before it sleeps: mlx5 numbers
         // each arming by the events taken so far, and ignores a number that has already fired.
         let disarmed = self.notified.take() && self.queue.take_events().map_err(broken)? != 0;
@@ -253,5 +262,6 @@ impl Wire for Verbs {
             tracing::error!(%error, "cannot destroy a queue pair, so its memory is leaked");
             mem::forget((granted, mem::take(&mut self.in_flight)));
         }
+        self.nic.alarms.forget(self.qp_number);
     }
 }

@@ -9,7 +9,9 @@ use rustix::thread::CapabilitySet;
 use verbcast_verbs::raw::{self, Access};
 use verbcast_verbs::{ConnectOptions, Device, Error, Library};
 
+use super::alarms::Alarms;
 use crate::VerbsConfig;
+use crate::connect::Poller;
 use crate::memory::Hold;
 
 /// The inode number that the kernel gives its first user namespace.
@@ -18,6 +20,7 @@ const FIRST_USER_NAMESPACE: u64 = 0xefff_fffd;
 pub(crate) struct Nic {
     pub(crate) device: Device,
     pub(crate) connect: ConnectOptions,
+    pub(super) alarms: Alarms,
     budget: Arc<Budget>,
 }
 
@@ -46,7 +49,11 @@ pub(super) struct Keys {
 impl Nic {
     /// Opens every usable port, fastest first. Unless RDMA is `forced`, the caller goes on
     /// without it, so a port that should have worked is logged here.
-    pub(crate) fn open_all(config: &VerbsConfig, forced: bool) -> Result<Vec<Arc<Self>>, String> {
+    pub(crate) fn open_all(
+        config: &VerbsConfig,
+        forced: bool,
+        poller: &Arc<Poller>,
+    ) -> Result<Vec<Arc<Self>>, String> {
         let library = config.library.clone().map_or_else(Library::system, Ok);
         let devices =
             library.and_then(|library| library.open_all(config.device.as_deref(), config.port));
@@ -67,9 +74,20 @@ impl Nic {
         };
         let lockable = limit.map_or(u64::MAX, |limit| limit / 2).into();
         let budget = Arc::new(Budget { lockable, warned: AtomicBool::new(false) });
-        let nic =
-            |device| Arc::new(Self { device, connect: connect.clone(), budget: budget.clone() });
-        Ok(devices.into_iter().map(nic).collect())
+        let nic = |device| {
+            let alarms = Alarms::new(&device, poller).map_err(|error| error.to_string())?;
+            Ok(Arc::new(Self { device, connect: connect.clone(), alarms, budget: budget.clone() }))
+        };
+        devices.into_iter().map(nic).collect()
+    }
+
+    /// What is wrong at this end, if anything, now that a request of this queue pair has failed.
+    /// Its status alone would blame the peer, or nobody.
+    pub(super) fn diagnose(&self, pair: u32) -> Option<String> {
+        self.alarms.fault(pair).or_else(|| {
+            let port = self.device.query_port();
+            Some(port.and_then(|it| it.source_gids(self.device.name(), None)).err()?.to_string())
+        })
     }
 
     /// The keys of the region that `hold` lies in, registering it the first time.

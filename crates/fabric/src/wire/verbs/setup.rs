@@ -100,6 +100,7 @@ pub(crate) fn link(
     let local = end.pair.endpoint();
     let wire = Verbs {
         pair: Some(end.pair),
+        qp_number: local.qp_number,
         notified: poller.watch(&[end.queue.as_fd()], false)?,
         queue: end.queue,
         hung_up: poller.watch(&[socket.as_fd()], false)?,
