@@ -1,5 +1,12 @@
 //! The small-collective path does not allocate.
 
+#[cfg(feature = "verbs")]
+#[path = "allocations/budgets.rs"]
+mod budgets;
+#[cfg(feature = "verbs")]
+#[path = "allocations/cluster.rs"]
+mod cluster;
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::hint::black_box;

@@ -35,11 +35,13 @@ const WINDOW_S: f64 = 10e-3;
 const WINDOW_BYTES: [usize; 2] = [64 << 10, 1 << 20];
 /// With this many slots unacknowledged the sender is ahead, and its messages gather in the open slot.
 const SLOTS_AHEAD: u32 = 2;
+/// Receives are posted again this many at a time.
+const REFILL: u32 = 16;
 const DRAIN_TIME: Duration = Duration::from_millis(100);
 
-/// How many puts and slots there have been, wrapping. It is the ID of each request, so that one
+/// How many puts and signalled slots there have been, wrapping. It is the ID of each request, so that one
 /// completion accounts for all the unsignalled requests before it.
-#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 struct Counts {
     puts: u32,
@@ -67,6 +69,8 @@ struct Verbs {
     sent: Counts,
     /// The credit that the peer has been told of.
     credited: Epoch,
+    /// Whether the peer has written since the last slot left.
+    is_answered: bool,
     completions: [Completion; 16],
 }
 
@@ -96,9 +100,11 @@ impl Verbs {
                 addr: self.peer_ring.addr.wrapping_add(from.addr - self.mirror.addr()),
                 ..self.peer_ring
             };
-            self.queued.slots = self.queued.slots.wrapping_add(1);
+            // Ends that take turns are not ahead, and need no completion to tell them so.
+            let signalled = !mem::take(&mut self.is_answered) || self.queued != self.sent;
+            self.queued.slots = self.queued.slots.wrapping_add(signalled.into());
             let immediate = Immediate::new(Some(epoch), self.credited);
-            self.request(Operation::WriteWithImmediate(to, immediate.0), from, true);
+            self.request(Operation::WriteWithImmediate(to, immediate.0), from, signalled);
         }
     }
 
@@ -121,7 +127,10 @@ impl Verbs {
                             .for_each(|_| self.in_flight.pop());
                         self.sent = sent;
                     }
-                    Some(Event::Written { immediate, .. }) => Immediate(immediate).land(ends)?,
+                    Some(Event::Written { immediate, .. }) => {
+                        self.is_answered = true;
+                        Immediate(immediate).land(ends)?
+                    }
                     Some(Event::Received { .. }) => {
                         return Err(Error::Protocol("a send came, where only writes may"));
                     }
@@ -138,7 +147,7 @@ impl Verbs {
                 break;
             }
         }
-        if moved {
+        if pair.free_receive_slots() >= REFILL as usize {
             // Before any credit can be given for the slots that used them up.
             pair.post_empty_receives(pair.free_receive_slots()).map_err(broken)?;
         }
@@ -207,12 +216,13 @@ impl Wire for Verbs {
             self.credited = epoch;
             let credit =
                 Operation::WriteWithImmediate(self.peer_ring, Immediate::new(None, epoch).0);
-            self.request(credit, Local::EMPTY, true);
+            self.request(credit, Local::EMPTY, false);
         }
         if self.waiting.is_empty() {
             return Ok(());
         }
         let pair = self.pair.as_mut().ok_or(Error::Closed)?;
+        let mut has_open_put = false;
         while let Some(request) = self.waiting.front()
             && pair.slots_for(request.from.len) <= pair.free_send_slots()
         {
@@ -220,9 +230,14 @@ impl Wire for Verbs {
             // A slot's stays registered, and changes only once the peer has returned credit for
             // it; if the device sends it again after that, the peer discards the duplicate.
             unsafe { pair.queue(request) }.map_err(broken)?;
+            has_open_put |= matches!(request.operation, Operation::Write(_));
+            has_open_put &= !request.signalled;
             self.waiting.pop_front();
         }
-        pair.signal_last();
+        // Only a completion gives a put's memory back.
+        if has_open_put {
+            pair.signal_last();
+        }
         pair.ring().map_err(broken)
     }
 

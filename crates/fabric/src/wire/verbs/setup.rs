@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 use verbcast_verbs::raw::{Access, Completion, CompletionQueue, QueuePair, Region, Remote};
 use verbcast_verbs::{ConnectOptions, Endpoint, QueuePairOptions};
 
-use super::{Counts, Nic, SLOTS, Verbs};
+use super::{Counts, Nic, REFILL, SLOTS, Verbs};
 use crate::connect::{Channel, Poller};
 use crate::ring::{Epoch, Reader, Ring, Writer};
 use crate::wire::InFlight;
 use crate::{Error, Link, Speed};
 
 /// Every slot and every credit uses up a receive, and a lap has at most two credits of their own.
-const RECEIVES: u32 = SLOTS as u32 + 8;
+const RECEIVES: u32 = SLOTS as u32 + 8 + REFILL;
 const SENDS: u32 = 256;
 
 /// What the peer needs in order to write to this end.
@@ -115,6 +115,7 @@ pub(crate) fn link(
         queued: Counts::default(),
         sent: Counts::default(),
         credited: Epoch::ORIGIN,
+        is_answered: false,
         completions: [Completion::default(); 16],
     };
     let mut link = Link::new(wire, Writer::new(end.mirror.0), Reader::new(end.ring.0));
