@@ -7,6 +7,7 @@ mod bench;
 #[cfg(feature = "verbs")]
 mod devices;
 mod key;
+mod logging;
 mod plan;
 mod plot;
 mod run;
@@ -18,7 +19,6 @@ use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{Args, Parser};
-use tracing_subscriber::filter::LevelFilter;
 
 /// Measures and plans multicast, starts local members, and shows this host's RDMA devices.
 #[derive(Parser)]
@@ -45,7 +45,7 @@ fn wrong_call<A: Args>(command: &'static str, mistake: String) -> ! {
 }
 
 fn main() -> ExitCode {
-    tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(LevelFilter::WARN).init();
+    logging::start();
     let outcome = match Command::parse() {
         Command::Bench(args) => match args.check() {
             Ok(()) => bench::run(&args),

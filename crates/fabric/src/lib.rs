@@ -49,3 +49,6 @@ pub use link::{Access, Grant, Link};
 pub use memory::{Bins, Buffer, Frozen, Loan, Pool, Sink, Source, Stores};
 pub use ring::MAX_MESSAGE;
 pub use wire::{Fabric, Speed, allowed_cores};
+
+/// The `tracing` target of all that concerns links.
+const LOG: &str = "verbcast::link";

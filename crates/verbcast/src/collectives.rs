@@ -1,8 +1,9 @@
 //! How a group's collectives start and end, and the two that fold nothing. All members make the
 //! same calls, in the same order.
 
-use verbcast_schedule::engine::{Collective, Operands, Ticket};
+use verbcast_schedule::engine::{Collective, Operands};
 
+use crate::trace::{self, Started};
 use crate::{Buffer, Error, Group, Handle, Rank, SMALL_BYTES};
 
 impl Group {
@@ -71,13 +72,27 @@ impl Group {
         collective: &Collective,
         operands: Operands<'_>,
         spins: bool,
-    ) -> Result<Option<Ticket>, Box<Error>> {
-        self.scope.progress.with_spins(
+    ) -> Result<Option<Started>, Box<Error>> {
+        match trace::is_on() {
+            true => self.start_traced(*collective, operands, spins),
+            false => self.start_untraced(collective, operands, spins),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn start_untraced(
+        &self,
+        collective: &Collective,
+        operands: Operands<'_>,
+        spins: bool,
+    ) -> Result<Option<Started>, Box<Error>> {
+        let ticket = self.scope.progress.with_spins(
             #[inline(always)]
             |engine, limit| {
                 engine.start(self.id, collective, operands, if spins { limit } else { 0 })
             },
-        )
+        )?;
+        Ok(ticket.map(Started::from))
     }
 
     pub(crate) fn start_owned<T: 'static>(
@@ -98,7 +113,12 @@ impl Group {
 
     /// Waits for a queued collective, and puts its buffers back.
     #[inline(never)]
-    fn finish(&self, ticket: Ticket, input: &mut Buffer, output: &mut Buffer) -> Result<(), Error> {
+    fn finish(
+        &self,
+        ticket: Started,
+        input: &mut Buffer,
+        output: &mut Buffer,
+    ) -> Result<(), Error> {
         let (result, buffers) =
             match Handle::running(&self.scope, self.name, ticket, |outcome| outcome.buffers).wait()
             {
@@ -144,7 +164,7 @@ impl Group {
     fn run_on_copies(
         &self,
         collective: Collective,
-        queued: Option<Ticket>,
+        queued: Option<Started>,
         input: &[u8],
         output: &mut [u8],
     ) -> Result<(), Error> {

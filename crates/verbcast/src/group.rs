@@ -10,7 +10,7 @@ use crate::node::Scope;
 use crate::plan::Choice;
 use crate::{
     Address, Error, Fabric, GroupName, Handle, Message, Node, Offer, Outgoing, Rank, SMALL_BYTES,
-    Schedule,
+    Schedule, Statistics, trace,
 };
 
 /// Settings for one group, in place of the node's.
@@ -81,6 +81,7 @@ impl Group {
         let GroupOptions { schedule, block_size, own_buffers, stable } = options.or(node.tuning);
         let tuning =
             Tuning { schedule: schedule.unwrap_or_default(), block_bytes: block_size, stable };
+        let span = trace::join(name, members.len());
         match node.scope.progress.with(|engine| engine.join(name, members, tuning, own_buffers)) {
             Err(error) => Handle::refused(error, name, None),
             Ok(Joining { group: id, rank, ticket }) => {
@@ -92,6 +93,7 @@ impl Group {
                 })
             }
         }
+        .within(span)
     }
 
     /// The group's ID and generation.
@@ -150,6 +152,12 @@ impl Group {
         self.scope.progress.with(|engine| engine.route(self.id, rank).cloned())
     }
 
+    /// What has travelled to and from each member, and how long each has been waited for.
+    pub fn statistics(&self) -> Statistics {
+        let statistics = self.scope.progress.with(|engine| engine.statistics(self.id));
+        statistics.expect("a member stays in its group while it holds the group")
+    }
+
     /// Sends a message to every other member, and waits [until](Outgoing::until) they hold it.
     ///
     /// Each sender's messages arrive whole, in order and once, whether they go to all or to one.
@@ -186,7 +194,12 @@ impl Group {
         self.send(Some(rank.into()), message.into())
     }
 
+    #[inline]
     fn send(&self, to: Option<Rank>, message: Outgoing<'_>) -> Handle<()> {
+        if trace::is_on() { self.send_traced(to, message) } else { self.send_untraced(to, message) }
+    }
+
+    pub(crate) fn send_untraced(&self, to: Option<Rank>, message: Outgoing<'_>) -> Handle<()> {
         // A long copy must not hold the engine's lock.
         let copy;
         let mut message = message;

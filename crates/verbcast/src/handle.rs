@@ -7,11 +7,13 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
+use tracing::Span;
 use verbcast_schedule::engine::{Delivery, Ended, Engine, Inbox, Listener, Outcome, Ticket};
 
 use crate::node::Scope;
+use crate::trace::{self, Started};
 use crate::waking::Task;
-use crate::{Error, GroupName};
+use crate::{Error, GroupName, Timeout};
 
 /// An operation in progress, which can be polled, waited on, or awaited under any runtime.
 ///
@@ -49,6 +51,7 @@ enum State<T> {
         group: GroupName,
         ticket: Option<Ticket>,
         finish: Finish<T>,
+        span: Option<Box<Span>>,
     },
     Receiving {
         scope: Arc<Scope>,
@@ -91,15 +94,27 @@ impl<T> Handle<T> {
     pub(crate) fn running(
         scope: &Arc<Scope>,
         group: GroupName,
-        ticket: Ticket,
+        started: impl Into<Started>,
         finish: impl FnOnce(Outcome) -> Option<T> + Send + Sync + 'static,
     ) -> Self {
+        let Started { ticket, span } = started.into();
         Self::new(State::Running {
             scope: scope.clone(),
             group,
             ticket: Some(ticket),
             finish: Box::new(finish),
+            span,
         })
+    }
+
+    /// Keeps `new` open until the operation is over.
+    pub(crate) fn within(mut self, new: Span) -> Self {
+        match &mut self.state {
+            State::Running { span, .. } => *span = Some(Box::new(new)),
+            State::Ready(result) => trace::ended(&new, result.as_ref().err().map(|it| &it.error)),
+            State::Receiving { .. } | State::Over => {}
+        }
+        self
     }
 
     pub(crate) fn receiving(
@@ -123,10 +138,23 @@ impl<T> Handle<T> {
         self.advance(Patience::Until(None)).expect("a wait without a deadline ends with a result")
     }
 
-    /// Like [`wait`](Self::wait), but gives the handle back when the time is up. The operation
-    /// goes on.
-    pub fn wait_timeout(mut self, timeout: Duration) -> Result<Result<T, Failure<T>>, Self> {
-        self.advance(Patience::Until(Instant::now().checked_add(timeout))).ok_or(self)
+    /// Like [`wait`](Self::wait), but when the time is up, the error says which ranks were waited
+    /// for, and has the handle. The operation goes on.
+    pub fn wait_timeout(mut self, timeout: Duration) -> Result<Result<T, Failure<T>>, Timeout<T>> {
+        if let Some(result) = self.advance(Patience::Until(Instant::now().checked_add(timeout))) {
+            return Ok(result);
+        }
+        let waiting = Box::new(match &self.state {
+            State::Running { scope, ticket: Some(ticket), .. } => {
+                scope.progress.with(|engine| engine.waiting(ticket))
+            }
+            State::Receiving { scope, inbox, .. } => {
+                scope.progress.with(|engine| engine.waiting_to_receive(*inbox))
+            }
+            _ => unreachable!("any other handle has its result"),
+        });
+        // If it has ended meanwhile, it was waiting for nobody.
+        self.try_wait().map_err(|handle| Timeout { handle, waiting })
     }
 
     /// Does a bounded amount of work, and gives the handle back if the operation is not over.
@@ -152,7 +180,8 @@ impl<T> Handle<T> {
         };
         Some(match (mem::replace(&mut self.state, State::Over), found) {
             (State::Ready(result), _) => result,
-            (State::Running { group, finish, .. }, Some(Found::Outcome(outcome))) => {
+            (State::Running { group, finish, span, .. }, Some(Found::Outcome(outcome))) => {
+                span.into_iter().for_each(|span| trace::ended(&span, outcome.error.as_ref()));
                 let resumable = outcome.kept;
                 match (outcome.error.clone(), finish(outcome)) {
                     (None, Some(value)) => Ok(value),

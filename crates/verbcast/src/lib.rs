@@ -40,6 +40,8 @@ mod recovery;
 mod reductions;
 mod split;
 mod terms;
+mod timeout;
+mod trace;
 mod waking;
 
 pub use builder::{NodeBuilder, parse_seconds, parse_size};
@@ -55,6 +57,7 @@ pub use message::{Message, Offer, Receipt};
 pub use node::Node;
 pub use queue::Queue;
 pub use recovery::{Departed, Recovered, Resumed};
+pub use timeout::Timeout;
 /// Links and one-sided writes, without groups.
 pub use verbcast_fabric as fabric;
 pub use verbcast_fabric::{Address, Buffer, Fabric, Frozen, Interfaces, Key, Pool, Ports};
@@ -63,7 +66,8 @@ pub use verbcast_reduce::{
     f16,
 };
 pub use verbcast_schedule::engine::{
-    Cause, Error, Generation, GroupName, MAX_HEADER_BYTES, Outgoing, SMALL_BYTES, Until,
+    Cause, Error, Generation, GroupName, LinkStatistics, MAX_HEADER_BYTES, MemberStatistics,
+    Outgoing, SMALL_BYTES, Statistics, Traffic, Until, Waiting,
 };
 pub use verbcast_schedule::plan::{self, Rank, Schedule};
 /// Devices, queue pairs and memory regions.
@@ -85,3 +89,7 @@ struct ReductionsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/recovery.md")]
 struct RecoveryPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/observing.md")]
+struct ObservingPage;

@@ -8,7 +8,7 @@ use verbcast_schedule::engine::{Delivery, Ended, GroupId, Inbox, Listener};
 use crate::handle::look_for_delivery;
 use crate::node::Scope;
 use crate::progress::Progress;
-use crate::{Buffer, Error, Frozen, GroupName, Handle, Rank};
+use crate::{Buffer, Error, Frozen, GroupName, Handle, Rank, trace};
 
 /// A whole message.
 #[derive(Debug)]
@@ -54,6 +54,7 @@ pub struct Offer {
 impl Message {
     #[inline]
     pub(crate) fn new(delivery: Delivery, scope: &Arc<Scope>) -> Self {
+        trace::received(&delivery);
         let receipt = Receipt::new(&delivery, scope);
         let Delivery { name, sender, id: number, header, payload, .. } = delivery;
         Self { group: name, sender, number, header, payload: payload.unwrap_or_default(), receipt }
@@ -111,6 +112,7 @@ impl fmt::Debug for Receipt {
 
 impl Offer {
     pub(crate) fn new(delivery: Delivery, scope: &Arc<Scope>) -> Self {
+        trace::received(&delivery);
         Self { scope: scope.clone(), receipt: Some(Receipt::new(&delivery, scope)), delivery }
     }
 

@@ -9,8 +9,8 @@ use verbcast_schedule::engine::{Engine, Inbox, Settings, Tuning};
 
 use crate::progress::Progress;
 use crate::{
-    Address, Buffer, Error, Generation, Group, GroupName, GroupOptions, Handle, NodeBuilder, Pool,
-    Queue,
+    Address, Buffer, Error, Generation, Group, GroupName, GroupOptions, Handle, LinkStatistics,
+    NodeBuilder, Pool, Queue,
 };
 
 /// A process's presence in any number of groups: one address, one pool, one background thread,
@@ -75,6 +75,11 @@ impl Node {
     /// How many links the node has.
     pub fn links(&self) -> usize {
         self.scope.progress.with(|engine| engine.links())
+    }
+
+    /// What has travelled over each link, in all groups.
+    pub fn statistics(&self) -> Vec<LinkStatistics> {
+        self.scope.progress.with(|engine| engine.link_statistics())
     }
 
     /// A queue that receives from many groups.

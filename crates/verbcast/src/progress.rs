@@ -112,11 +112,12 @@ impl Progress {
         // A call may have left work that no link will announce.
         let was_asleep = std::mem::take(&mut core.asleep);
         let dials: Vec<_> = std::iter::from_fn(|| core.engine.next_dial()).collect();
-        let wakers = core.engine.take_wakers();
+        let (wakers, events) = (core.engine.take_wakers(), core.engine.take_events());
         drop(core);
         if was_asleep {
             self.endpoint.wake();
         }
+        events.into_iter().for_each(|event| waking::contain(|| event.log()));
         dials.iter().for_each(|dial| self.endpoint.dial(&dial.address, dial.patience));
         wakers.into_iter().for_each(Waker::wake);
     }

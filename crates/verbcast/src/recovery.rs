@@ -2,7 +2,7 @@
 
 use verbcast_schedule::engine::{Departure, Engine, GroupId, Inbox, Recovery, Resumption, Ticket};
 
-use crate::{Address, Error, Frozen, Generation, Group, Handle, Message, Rank};
+use crate::{Address, Error, Frozen, Generation, Group, Handle, Message, Rank, trace};
 
 /// A group's next generation, and what became of the messages that were under way.
 ///
@@ -101,9 +101,10 @@ impl Group {
         &self,
         start: impl FnOnce(&mut Engine) -> Result<(GroupId, Ticket), Error>,
     ) -> Handle<Recovered> {
+        let span = trace::recovery(self);
         let (id, ticket) = match self.scope.progress.with(start) {
             Ok(started) => started,
-            Err(error) => return Handle::refused(error, self.name, None),
+            Err(error) => return Handle::refused(error, self.name, None).within(span),
         };
         let (scope, old) = (self.scope.owning(Inbox::Group(id)), self.clone());
         Handle::running(&scope.clone(), self.name, ticket, move |outcome| {
@@ -113,6 +114,7 @@ impl Group {
             let group = Self { scope, id, name, rank, members: members.into(), ..old.clone() };
             Some(old.bequeath(group, recovery))
         })
+        .within(span)
     }
 
     fn bequeath(
@@ -132,6 +134,7 @@ impl Group {
             let sender = departed.iter_mut().find(|departed| departed.rank == message.sender);
             sender.into_iter().zip([message]).for_each(|(it, message)| it.messages.push(message));
         }
+        trace::recovered(&group, &departed, resumed.len());
         let resumed = resumed.into_iter().map(|Resumption { header, to, ticket }| Resumed {
             header,
             to,

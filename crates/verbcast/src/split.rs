@@ -30,7 +30,7 @@ impl Group {
                 Ok(Ok(group)) => return Ok(group),
                 // Another member may have given up on hearing of that.
                 Ok(Err(failure)) => return self.check().and(Err(failure.error)),
-                Err(pending) => joining = pending,
+                Err(timeout) => joining = timeout.handle,
             }
             self.check()?;
         }

@@ -16,7 +16,7 @@ use super::listen::listen;
 use super::lobby::Lobby;
 use super::race::{Failure, LONGEST_PAUSE, race};
 use super::refusals::Refusals;
-use crate::{Address, Config, Error, Link, Pool, Refusal};
+use crate::{Address, Config, Error, LOG, Link, Pool, Refusal};
 
 /// How long a dial goes by what a name server has said.
 const RESOLVED_TIME: Duration = Duration::from_secs(1);
@@ -46,6 +46,7 @@ impl Endpoint {
             network => network?,
         };
         let (listeners, address) = listen(&config, &network)?;
+        tracing::debug!(target: LOG, %address, "listening");
         let handshake = Handshake::new(config, address, network)?;
         let lobby = Box::new(Lobby::new(listeners, handshake.key.clone(), &handshake.poller)?);
         let (outcomes, has_outcomes, refusals) = Default::default();
@@ -134,6 +135,7 @@ impl Endpoint {
     /// TCP links, and the death of any peer, are noticed only here, so a caller that never sleeps
     /// calls this with a zero timeout.
     pub fn wait(&self, timeout: Duration) -> bool {
+        self.shared.handshake.log_journals();
         let raised = self.shared.handshake.poller.wait(timeout);
         if self.lobby.has_work() {
             for (socket, from) in self.lobby.serve(&self.shared.refusals) {
@@ -157,6 +159,7 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
 
 impl Shared {
     fn answer(&self, socket: TcpStream, from: SocketAddr) {
+        let _span = tracing::debug_span!(target: LOG, "accept", %from).entered();
         let greeted = self.handshake.greet(socket, Role::Listener);
         match greeted.and_then(|greeted| self.handshake.finish(greeted)) {
             Ok(Some((peer, link))) => self.report(peer, Ok(link)),
@@ -167,6 +170,8 @@ impl Shared {
 
     /// Reports the outcome, unless the peer's own dial makes the link.
     fn dial(&self, address: Address, ticket: u64, exact: bool) {
+        let _span = tracing::debug_span!(target: LOG, "connect", peer = %address).entered();
+        tracing::debug!(target: LOG, "dialling");
         let (handshake, mut pause) = (&self.handshake, Duration::from_micros(500));
         let role = Role::Dialler { dialled: &address, exact };
         let is_wanted = || handshake.peers.is_dialling(&address, ticket);
@@ -201,6 +206,9 @@ impl Shared {
     }
 
     fn report(&self, peer: Address, outcome: Result<Link, Error>) {
+        if let Err(error) = &outcome {
+            tracing::info!(target: LOG, %peer, %error, "cannot connect");
+        }
         let mut outcomes = self.outcomes.lock();
         outcomes.push_back((peer, outcome));
         self.has_outcomes.store(true, Ordering::Relaxed);
@@ -213,6 +221,7 @@ impl Drop for Endpoint {
     fn drop(&mut self) {
         self.shared.handshake.peers.end_all_dials();
         self.shared.outcomes.lock().clear();
+        self.shared.handshake.log_journals();
     }
 }
 

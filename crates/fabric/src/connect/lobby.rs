@@ -122,7 +122,7 @@ impl Lobby {
                 }
                 Err(error) => {
                     if !std::mem::replace(&mut state.accept_fails, true) {
-                        tracing::warn!("{}", Error::during("accept a connection")(error));
+                        tracing::warn!(target: crate::LOG, "{}", Error::during("accept a connection")(error));
                     }
                     return self.knocked.raise();
                 }

@@ -50,6 +50,10 @@ impl Rails {
         })
     }
 
+    pub(super) fn log_journals(&self) {
+        self.nics.iter().for_each(|nic| nic.journal.log());
+    }
+
     /// This end's port and GID index. The inner error says why there are none; both ends know then.
     pub(super) fn agree<'a>(
         rails: &'a Result<Self, String>,

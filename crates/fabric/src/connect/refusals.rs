@@ -38,7 +38,7 @@ impl Refusals {
             return;
         }
         let refusal = Refusal { from: from.ip().to_canonical(), reason };
-        tracing::debug!("{refusal}");
+        tracing::debug!(target: crate::LOG, "{refusal}");
         let mut list = self.0.lock();
         list.retain(|known| *known != refusal);
         if list.len() == MAX_REFUSALS {

@@ -48,7 +48,7 @@ impl Gauge {
         };
         drop(known);
         let speed = trial.link.speed().across(byte_s, round_trip.as_secs_f64() / 2.0);
-        tracing::debug!(%fabric, ?speed, "measured a link");
+        tracing::debug!(target: crate::LOG, %fabric, ?speed, "measured a link");
         trial.say(OVER)?;
         if leads {
             trial.answer()?;

@@ -209,6 +209,11 @@ impl Link {
         }
     }
 
+    /// Whether the peer has any grant that it has not released, or a write is on its way.
+    pub fn lends(&self) -> bool {
+        !self.ends.grants.given.is_empty() || self.wire.in_flight() != 0
+    }
+
     /// Whether the two ends can [map](Self::map) each other's buffers.
     pub fn maps(&self) -> bool {
         self.wire.maps()

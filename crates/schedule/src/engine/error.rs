@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::Waiting;
 use crate::plan::Rank;
 
 /// Why an operation failed. When a group fails, all of its members get such an error.
@@ -84,6 +85,9 @@ pub enum Error {
         /// How many elements still fit.
         room: usize,
     },
+    /// The time of a wait is up. Neither the operation nor the group has failed.
+    #[error("{0}")]
+    TimedOut(Box<Waiting>),
 }
 
 /// How a member failed.

@@ -74,7 +74,9 @@ impl Engine {
 
     /// Fences the link, and tells the groups that list the peer. No cause means that it said goodbye.
     pub(super) fn link_down(&mut self, peer: usize, cause: Option<Cause>) {
-        tracing::debug!(peer = %self.peers.all[peer].address, ?cause, "link down");
+        // Hanging up is the answer to a goodbye.
+        let unexpected = cause.as_ref().filter(|_| !self.said_goodbye);
+        self.resources.events.link_down(&self.peers.all[peer].address, unexpected);
         self.peers.detach(peer);
         self.for_groups_with(peer, |engine, index, rank| {
             engine.groups[index].on_link_down(

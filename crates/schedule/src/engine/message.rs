@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use verbcast_fabric::{Grant, Link};
 
 use super::collective::Call;
+use super::observe::Suspects;
 use super::recovery::{Entry, Suspicions};
 use super::{Error, GroupName};
 use crate::plan::Rank;
@@ -102,7 +103,9 @@ fixed! {
         key: Key,
         block: u64,
         /// A [`Via`](super::transfer::Via).
-        via: u64,
+        via: u32,
+        /// Its length, for the statistics.
+        bytes: u32,
     }
     /// A staged partial has been folded, so its place is free.
     6 Folded {
@@ -223,10 +226,11 @@ pub(super) enum GroupControl {
     /// The sender has sent all that it ever will in this group.
     Leave,
     Fail(Error),
-    /// The sender has been waiting in this call for a while.
+    /// The sender has been waiting in this call for a while, or without one for greetings.
     Pending {
         sequence: u64,
-        call: Call,
+        call: Option<Call>,
+        suspects: Suspects,
     },
     /// Answers `Pending`: the sender has finished that call, and sent all that it had for it.
     Passed {

@@ -1,14 +1,15 @@
 //! The engine: one node's groups, run over its links.
 //!
 //! It is a state machine. Its owner makes the links that it [asks for](Engine::next_dial), calls
-//! [`turn`](Engine::turn) to move data and [`tick`](Engine::tick) to tell the time, and wakes the
-//! [wakers](Engine::take_wakers) that fall due.
+//! [`turn`](Engine::turn) to move data and [`tick`](Engine::tick) to tell the time, wakes the
+//! [wakers](Engine::take_wakers) that fall due, and logs the [events](Engine::take_events).
 
 mod collective;
 mod error;
 mod group;
 mod links;
 mod message;
+mod observe;
 mod operations;
 mod peers;
 mod planner;
@@ -28,6 +29,7 @@ pub use collective::{Collective, Kernel, Kind, Label, Method, Operands};
 pub use error::{Cause, Error};
 use group::{Group, Life, Turn};
 use message::Control;
+pub use observe::{Event, LinkStatistics, MemberStatistics, Statistics, Traffic, Waiting};
 pub use operations::Joining;
 pub use peers::Dial;
 use peers::Peers;
@@ -83,6 +85,7 @@ struct Resources {
     settings: Settings,
     pool: Pool,
     tickets: Tickets,
+    events: observe::Events,
     queues: Slab<queue::Queue>,
     /// How much of the memory budget is in use.
     charged: usize,
@@ -112,6 +115,7 @@ impl Engine {
                 settings,
                 pool,
                 tickets: Tickets::default(),
+                events: Default::default(),
                 queues: Slab::new(),
                 charged: 0,
                 transfers: Default::default(),
@@ -172,6 +176,7 @@ impl Engine {
         if self.groups[index].finish_leaving(&mut self.peers, &mut self.resources) {
             self.form(index);
             let group = self.groups.remove(index);
+            self.resources.events.left(&group.roster);
             self.release(index, group);
             return (true, result.1, false);
         }
@@ -212,6 +217,7 @@ impl Engine {
             if let Some(route) = route {
                 route.take_if(|(group, _)| *group == index);
             }
+            self.peers.all[member.peer].past.absorb(member);
             self.peers.forget(member.peer);
         }
     }
@@ -264,10 +270,16 @@ impl Engine {
         self.peers.dials.pop()
     }
 
-    /// Whether there are dials to make or wakers to wake.
+    /// Whether there are dials to make, wakers to wake or events to log.
     #[inline]
     pub fn needs_owner(&self) -> bool {
-        !(self.peers.dials.is_empty() && self.resources.tickets.wakers.due.is_empty())
+        let Resources { tickets, events, .. } = &self.resources;
+        self.peers.dials.len() | tickets.wakers.due.len() | events.0.len() != 0
+    }
+
+    /// What has happened since the last call, if `tracing` has a subscriber.
+    pub fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.resources.events.0)
     }
 
     /// The wakers that are due. They are user code, so the owner wakes them outside its lock.

@@ -77,6 +77,7 @@ impl Engine {
             recovers: false,
             shrunk: None,
             gone: 0,
+            stalled: None,
         };
         let mut streams = Streams::default();
         streams.receiver.waits_for_buffers = own_buffers && !stable;
@@ -89,6 +90,7 @@ impl Engine {
             recovery: Default::default(),
             collectives: Default::default(),
             streams,
+            watch: Default::default(),
             leaving: None,
             active: false,
         })

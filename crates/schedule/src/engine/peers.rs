@@ -7,6 +7,7 @@ use slab::Slab;
 use verbcast_fabric::{Address, Link};
 
 use super::message::{Control, Hello};
+use super::observe::Tally;
 use crate::plan::Rank;
 
 pub(super) struct Peer {
@@ -17,6 +18,10 @@ pub(super) struct Peer {
     /// Greetings for groups that this node has yet to join, with their channels.
     pub(super) early: Vec<(u32, Hello)>,
     pub(super) pulse: Pulse,
+    /// What was counted in groups that are gone.
+    pub(super) past: Tally,
+    /// For how long the link has had no room.
+    pub(super) full: Duration,
     /// How many groups list this peer.
     users: usize,
     unflushed: bool,
@@ -65,6 +70,8 @@ impl Peers {
                 routes: Vec::new(),
                 early: Vec::new(),
                 pulse: Pulse::default(),
+                past: Tally::default(),
+                full: Duration::ZERO,
                 users: 0,
                 unflushed: false,
             });
@@ -136,7 +143,10 @@ impl Peers {
     pub(super) fn beat(&mut self, elapsed: Duration, timeout: Duration) -> Vec<usize> {
         let mut silent = Vec::new();
         for &index in &self.linked {
-            let Peer { link: Some(link), pulse, .. } = &mut self.all[index] else { continue };
+            let Peer { link: Some(link), pulse, full, .. } = &mut self.all[index] else { continue };
+            if !link.has_room() {
+                *full += elapsed;
+            }
             let quiet = std::mem::replace(&mut pulse.heard, link.heard()) == link.heard();
             pulse.silence = if quiet { pulse.silence + elapsed } else { Duration::ZERO };
             pulse.since_beat += elapsed;

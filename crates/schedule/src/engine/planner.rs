@@ -63,7 +63,6 @@ impl Planner {
             (seconds, cores.map(u64::count_ones).iter().sum());
         let cores = Some(cores).filter(|&cores| self.hosts.count() == 1 && cores != 0);
         self.cost = Cost { block_s, byte_s, hop_s, queue_s, cores, fetched: unmapped == 0 };
-        tracing::debug!(cost = ?self.cost, "agreed on the links' speed");
         recovers != 0
     }
 }

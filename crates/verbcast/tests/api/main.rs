@@ -40,6 +40,7 @@ mod mailbox;
 #[cfg(feature = "verbs")]
 mod memlock;
 mod messages;
+mod observing;
 mod offers;
 mod pattern;
 mod progress;
@@ -50,5 +51,6 @@ mod refusals;
 mod rig;
 mod sizes;
 mod talker;
+mod tracing;
 mod victim;
 mod waiting;

@@ -59,7 +59,7 @@ fn relays_keep_relaying_while_their_application_does_nothing(rig: &Rig) {
 fn heartbeats_flow_while_the_application_does_nothing(rig: &Rig) {
     let timeout = Duration::from_secs(1);
     let groups = join(&nodes(&rig.builder().heartbeat_timeout(timeout), 2), 1);
-    let receiving = groups[0].start_recv().wait_timeout(timeout * 3 / 2).unwrap_err();
+    let receiving = groups[0].start_recv().wait_timeout(timeout * 3 / 2).unwrap_err().handle;
     groups[1].multicast("still here").unwrap();
     assert_eq!(&receiving.wait().unwrap().payload[..], b"still here");
 }

@@ -22,7 +22,7 @@ fn finish<T>(mut handle: Handle<T>, way: usize) -> T {
         let attempt = match way % 4 {
             0 => Ok(handle.wait()),
             1 => handle.try_wait(),
-            2 => handle.wait_timeout(Duration::from_micros(300)),
+            2 => handle.wait_timeout(Duration::from_micros(300)).map_err(|it| it.handle),
             _ => Ok(future::block_on(handle)),
         };
         match attempt {
@@ -56,7 +56,7 @@ fn a_deadline_gives_the_handle_back_and_the_operation_goes_on(rig: &Rig) {
     let len = rig.large();
     let mut handle = other.start_broadcast(0, nodes[1].buffer(len).unwrap());
     for timeout in [0, 1, 30].map(Duration::from_millis) {
-        handle = handle.wait_timeout(timeout).unwrap_err();
+        handle = handle.wait_timeout(timeout).unwrap_err().handle;
     }
     root.broadcast(0, &mut pattern::bytes(1, len)).unwrap();
     pattern::check(&handle.wait_timeout(Duration::MAX).unwrap().unwrap(), 1, len);

@@ -178,10 +178,16 @@ impl Handshake {
         }
         link.route.host.clone_from(&self.hello.host_name);
         link.route.peer_host = peer.host_name;
-        tracing::debug!(peer = %peer.address, peer.incarnation, route = %link.route, "linked");
+        tracing::debug!(target: crate::LOG, peer = %peer.address, peer.incarnation, route = %link.route, "linked");
         claim.made();
         link.keep(claim);
         Ok(Some((peer.address, link)))
+    }
+
+    /// Logs what the links have had to keep to themselves.
+    pub(super) fn log_journals(&self) {
+        #[cfg(feature = "verbs")]
+        self.rails.iter().for_each(Rails::log_journals);
     }
 
     fn shares_host(&self, peer: &Hello) -> bool {
@@ -207,7 +213,7 @@ impl Handshake {
                     return Err(Error::Unavailable { fabric: Fabric::Verbs, reason });
                 }
                 Err(reason) if self.has_nic() => {
-                    tracing::warn!(peer = %peer.address, reason, "using TCP, not RDMA")
+                    tracing::warn!(target: crate::LOG, peer = %peer.address, reason, "using TCP, not RDMA")
                 }
                 Err(_) => {}
             },

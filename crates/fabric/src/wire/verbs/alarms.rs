@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 use verbcast_verbs::{AsyncEvent, Device};
 
+use super::journal::Journal;
 use crate::Error;
 use crate::connect::{Poller, Signal};
 
@@ -14,6 +15,7 @@ use crate::connect::{Poller, Signal};
 pub(super) struct Alarms {
     device: Device,
     signal: Signal,
+    journal: Arc<Journal>,
     /// The events that end a link, each until that link is gone.
     faults: Mutex<Vec<AsyncEvent>>,
     has_faults: AtomicBool,
@@ -24,10 +26,14 @@ fn is_about(event: &AsyncEvent, pair: u32) -> bool {
 }
 
 impl Alarms {
-    pub(super) fn new(device: &Device, poller: &Arc<Poller>) -> Result<Self, Error> {
+    pub(super) fn new(
+        device: &Device,
+        poller: &Arc<Poller>,
+        journal: &Arc<Journal>,
+    ) -> Result<Self, Error> {
         let signal = poller.watch(&[device.async_fd()], false)?;
         let (faults, has_faults) = Default::default();
-        Ok(Self { device: device.clone(), signal, faults, has_faults })
+        Ok(Self { device: device.clone(), signal, journal: journal.clone(), faults, has_faults })
     }
 
     /// What has ended this queue pair, as far as the poller has announced.
@@ -45,11 +51,13 @@ impl Alarms {
                 AsyncEvent::QueuePairFailed { .. } | AsyncEvent::DeviceFailed => faults.push(event),
                 // Retries outlast a short break, and the end of a long one names the port.
                 AsyncEvent::PortDown(port) if port == self.device.port() => {
-                    tracing::warn!(device, "{event}")
+                    self.journal.warn(format!("on {device}, {event}"))
                 }
                 // The link fails when it next polls that queue.
-                AsyncEvent::CompletionQueueFailed => tracing::warn!(device, "{event}"),
-                _ => tracing::debug!(device, "{event}"),
+                AsyncEvent::CompletionQueueFailed => {
+                    self.journal.warn(format!("on {device}, {event}"))
+                }
+                _ => self.journal.debug(format!("on {device}, {event}")),
             }
         }
         self.has_faults.store(!faults.is_empty(), Relaxed);

@@ -5,6 +5,7 @@
 //! been polled. The TCP connection of the handshake stays open, to tell of the peer's death.
 
 mod alarms;
+mod journal;
 mod nic;
 mod setup;
 
@@ -274,7 +275,9 @@ impl Wire for Verbs {
             }
         }
         if let Err(error) = pair.destroy() {
-            tracing::error!(%error, "cannot destroy a queue pair, so its memory is leaked");
+            self.nic
+                .journal
+                .warn(format!("cannot destroy a queue pair, so its memory is leaked: {error}"));
             mem::forget((granted, mem::take(&mut self.in_flight)));
         }
         self.nic.alarms.forget(self.qp_number);

@@ -10,6 +10,7 @@ use verbcast_verbs::raw::{self, Access};
 use verbcast_verbs::{ConnectOptions, Device, Error, Library};
 
 use super::alarms::Alarms;
+use super::journal::Journal;
 use crate::VerbsConfig;
 use crate::connect::Poller;
 use crate::memory::Hold;
@@ -21,6 +22,7 @@ pub(crate) struct Nic {
     pub(crate) device: Device,
     pub(crate) connect: ConnectOptions,
     pub(super) alarms: Alarms,
+    pub(crate) journal: Arc<Journal>,
     budget: Arc<Budget>,
 }
 
@@ -60,7 +62,7 @@ impl Nic {
         let devices = devices.map_err(|error| {
             let has_none = matches!(error, Error::LibraryMissing { .. } | Error::NoDevices);
             if !forced && (!has_none || config.device.is_some()) {
-                tracing::warn!(reason = %error, "using TCP between hosts, not RDMA");
+                tracing::warn!(target: crate::LOG, reason = %error, "using TCP between hosts, not RDMA");
             }
             error.to_string()
         })?;
@@ -75,8 +77,16 @@ impl Nic {
         let lockable = limit.map_or(u64::MAX, |limit| limit / 2).into();
         let budget = Arc::new(Budget { lockable, warned: AtomicBool::new(false) });
         let nic = |device| {
-            let alarms = Alarms::new(&device, poller).map_err(|error| error.to_string())?;
-            Ok(Arc::new(Self { device, connect: connect.clone(), alarms, budget: budget.clone() }))
+            let journal = Arc::<Journal>::default();
+            let alarms =
+                Alarms::new(&device, poller, &journal).map_err(|error| error.to_string())?;
+            Ok(Arc::new(Self {
+                device,
+                connect: connect.clone(),
+                alarms,
+                journal,
+                budget: budget.clone(),
+            }))
         };
         devices.into_iter().map(nic).collect()
     }
@@ -131,11 +141,9 @@ impl Nic {
 
     fn warn(&self, bytes: u64, reason: &str) {
         if !self.budget.warned.swap(true, Ordering::Relaxed) {
-            tracing::warn!(
-                bytes,
-                reason,
-                "cannot register memory, so it is copied through the links' rings"
-            );
+            self.journal.warn(format!(
+                "cannot register {bytes} bytes, so they are copied through the links' rings: {reason}"
+            ));
         }
     }
 }

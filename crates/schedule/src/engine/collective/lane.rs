@@ -2,8 +2,9 @@
 //!
 //! Rings must always drain, so early data is copied out. Credit, per group and peer, bounds it.
 
-use crate::engine::Error;
 use crate::engine::message::Credit;
+use crate::engine::observe::{Tally, Traffic};
+use crate::engine::{Error, SMALL_BYTES};
 use crate::plan::Rank;
 
 const WINDOW_BYTES: usize = 256 << 10;
@@ -19,6 +20,7 @@ pub(in crate::engine) struct Lane {
     spent: usize,
     /// The cost of what was consumed and has not been credited.
     owed: usize,
+    pub(in crate::engine) tally: Tally,
 }
 
 /// What a block of `len` bytes takes of the window: its bytes and its headers.
@@ -32,8 +34,16 @@ impl Lane {
     #[inline]
     pub(super) fn spend(&mut self, len: usize) -> bool {
         let enough = self.spent + cost(len) <= WINDOW_BYTES;
-        self.spent += if enough { cost(len) } else { 0 };
+        if enough {
+            self.spent += cost(len);
+            self.tally.sent(Traffic::block(len));
+        }
         enough
+    }
+
+    /// Whether the credit may not cover another block.
+    pub(in crate::engine) fn is_spent(&self) -> bool {
+        self.spent + cost(SMALL_BYTES) > WINDOW_BYTES
     }
 
     /// Counts `len` bytes as consumed, and returns credit for the sender every quarter window.
@@ -43,6 +53,7 @@ impl Lane {
     #[inline]
     pub(super) fn consumed(&mut self, len: usize) -> Option<Credit> {
         self.owed += cost(len);
+        self.tally.received(Traffic::block(len));
         (self.owed >= WINDOW_BYTES / 4)
             .then(|| Credit { bytes: std::mem::take(&mut self.owed) as u64 })
     }
@@ -87,7 +98,6 @@ impl Lane {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::SMALL_BYTES;
 
     #[test]
     fn half_of_the_shortest_shares_fit_whatever_is_owed() {

@@ -1,5 +1,6 @@
 //! A group's collectives. They run one at a time, in the order that they were started.
 
+mod awaited;
 mod call;
 mod exchange;
 mod kind;
@@ -9,7 +10,6 @@ mod small;
 
 use std::collections::VecDeque;
 use std::mem;
-use std::time::Duration;
 
 pub(super) use call::Call;
 use call::{History, Signature};
@@ -27,9 +27,6 @@ use super::peers::Peers;
 use super::transfer::{Job, Transfer};
 use super::{Error, Outcome, Resources};
 use crate::plan::{Rank, Shape};
-
-/// How often a call that waits tells the other members what it is.
-const PROBE_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The input and output of a collective. Where it has no input, that is empty.
 pub enum Operands<'a> {
@@ -58,8 +55,6 @@ pub(super) struct Collectives {
     history: History,
     queue: VecDeque<Queued>,
     small: Small,
-    /// The call that was first in the queue at the last tick, and for how long it has been.
-    waiting: (u64, Duration),
 }
 
 /// The shape with one block for each share.
@@ -210,18 +205,6 @@ impl Collectives {
         Ok(())
     }
 
-    /// Members that disagree may all wait and send nothing, so a call that waits says what it is.
-    pub(super) fn probe(&mut self, elapsed: Duration, roster: &Roster, peers: &mut Peers) {
-        let Some(&Queued { sequence, call, .. }) = self.queue.front() else { return };
-        let waited =
-            if self.waiting.0 == sequence { self.waiting.1 + elapsed } else { Duration::ZERO };
-        self.waiting = (sequence, waited);
-        if waited >= PROBE_INTERVAL {
-            self.waiting.1 = Duration::ZERO;
-            roster.tell_all(&Control::Group(GroupControl::Pending { sequence, call }), peers);
-        }
-    }
-
     pub(super) fn on_pending(
         &self,
         roster: &Roster,
@@ -264,6 +247,7 @@ impl Collectives {
                 grants_in(message).into_iter().for_each(|grant| link.release(grant));
                 lane.pop();
             }
+            roster.members[rank.index()].calls.tally = lane.tally;
         }
     }
 }

@@ -22,7 +22,7 @@ impl Group {
         for neighbour in overlay(self.roster.len(), self.roster.rank) {
             self.roster.reach(neighbour, peers)?;
         }
-        if self.silent_neighbour().is_none() {
+        if self.silent_neighbours().next().is_none() {
             let survey = Survey::of(&self.roster, peers, &resources.settings);
             let copy = || resources.pool.copy_of(bytemuck::bytes_of(&survey));
             self.collectives.enqueue(Collective::join(), [copy()?, copy()?], resources);
@@ -31,9 +31,9 @@ impl Group {
         Ok(())
     }
 
-    fn silent_neighbour(&self) -> Option<Rank> {
+    pub(in crate::engine) fn silent_neighbours(&self) -> impl Iterator<Item = Rank> {
         overlay(self.roster.len(), self.roster.rank)
-            .find(|rank| self.roster.members[rank.index()].channel.is_none())
+            .filter(|rank| self.roster.members[rank.index()].channel.is_none())
     }
 
     /// Binds a peer's channel to this group. The error is the answer if that cannot be done:
@@ -117,9 +117,11 @@ impl Group {
         match control {
             GroupControl::Leave => self.lose(from, Error::Left { rank: from }, resources),
             GroupControl::Fail(error) => self.fail(error, peers, resources),
-            GroupControl::Pending { sequence, call } => {
-                if let Err(error) =
-                    self.collectives.on_pending(&self.roster, from, sequence, &call, peers)
+            GroupControl::Pending { sequence, call, suspects } => {
+                self.on_waiting(from, sequence, suspects);
+                if let Some(call) = call
+                    && let Err(error) =
+                        self.collectives.on_pending(&self.roster, from, sequence, &call, peers)
                 {
                     self.fail(error, peers, resources);
                 }
@@ -170,6 +172,7 @@ impl Group {
     /// Records that `rank` is gone. Whatever needs it from now on fails with `error`.
     pub(in crate::engine) fn lose(&mut self, rank: Rank, error: Error, resources: &mut Resources) {
         if !matches!(self.roster.members[rank.index()].contact, Contact::Gone(_)) {
+            resources.events.lost(&self.roster, rank, &error);
             // After a failure a member may only have gone on to the next generation.
             if !matches!(self.life, Life::Failed(_)) {
                 self.streams.on_gone(&mut self.roster, rank, &error, resources);
@@ -189,7 +192,7 @@ impl Group {
         if matches!(self.life, Life::Failed(_)) {
             return;
         }
-        tracing::debug!(group = self.roster.name.id, %error, "the group failed");
+        resources.events.failed(&self.roster, &error);
         let news =
             |error: &Error| Control::Group(GroupControl::Fail(error.for_others(self.roster.rank)));
         if !self.roster.tell_all(&news(&error), peers) {
@@ -238,7 +241,7 @@ impl Group {
             *left = left.saturating_sub(elapsed);
             // Beyond the greetings, only the absent member's neighbours can name it.
             if left.is_zero()
-                && let Some(rank) = self.silent_neighbour()
+                && let Some(rank) = { self.silent_neighbours().next() }
             {
                 self.fail(Error::Failed { rank, cause: Cause::Absent }, peers, resources);
                 return true;
@@ -251,7 +254,7 @@ impl Group {
                 return true;
             }
         }
-        self.collectives.probe(elapsed, &self.roster, peers);
+        self.watch(elapsed, peers);
         self.streams.retry_offers()
     }
 }

@@ -11,6 +11,7 @@ use super::collective::Collectives;
 use super::message::{
     Answer, Credit, Data, Fixed, Folded, Key, Notice, Open, Post, Stable, Stage, Status,
 };
+use super::observe::{Traffic, Watch};
 use super::peers::Peers;
 use super::recovery::{Forming, Lineage, Recovery};
 use super::stream::Streams;
@@ -38,6 +39,7 @@ pub(super) struct Group {
     pub(super) recovery: Recovery,
     pub(super) collectives: Collectives,
     pub(super) streams: Streams,
+    pub(super) watch: Watch,
     /// Once the application has let go: for how long the remaining work has not moved.
     pub(super) leaving: Option<Duration>,
     /// Whether the group is in the engine's list of those with work.
@@ -108,6 +110,7 @@ impl Group {
             }
             Notice::TAG => {
                 let notice = parse::<Notice>(from, message)?.0;
+                member.tally.received(Traffic::block(notice.bytes as usize));
                 // A block that is written takes no turn here, and is progress all the same.
                 self.note_progress();
                 self.transfer(notice.key).ok_or_else(stray)?.on_notice(from, notice)

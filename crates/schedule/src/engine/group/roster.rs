@@ -5,6 +5,7 @@ use std::time::Duration;
 use verbcast_fabric::{Address, Link, Route};
 
 use crate::engine::message::{Control, Hello};
+use crate::engine::observe::Tally;
 use crate::engine::peers::{Dial, Peers};
 use crate::engine::recovery::{Origin, Suspicions};
 use crate::engine::{Error, GroupName, Planner, collective, stream};
@@ -30,6 +31,7 @@ pub(in crate::engine) struct Member {
     pub(in crate::engine) passed: Option<u64>,
     pub(in crate::engine) calls: collective::Lane,
     pub(in crate::engine) stream: stream::Lane,
+    pub(in crate::engine) tally: Tally,
 }
 
 pub(in crate::engine) struct Roster {
@@ -49,12 +51,23 @@ pub(in crate::engine) struct Roster {
     pub(in crate::engine) shrunk: Option<(GroupName, Suspicions)>,
     /// How many members are gone.
     pub(in crate::engine) gone: usize,
+    /// The last collective that had to wait, and for whom.
+    pub(in crate::engine) stalled: Option<(u64, Rank)>,
 }
 
 impl Member {
     pub(in crate::engine) fn new(peer: usize, origin: Origin) -> Self {
-        let (calls, stream) = Default::default();
-        Self { peer, origin, contact: Contact::None, channel: None, passed: None, calls, stream }
+        let (calls, stream, tally) = Default::default();
+        Self {
+            peer,
+            origin,
+            contact: Contact::None,
+            channel: None,
+            passed: None,
+            calls,
+            stream,
+            tally,
+        }
     }
 }
 
@@ -136,6 +149,7 @@ impl Roster {
         peers: &mut Peers,
     ) -> Result<(), Error> {
         self.reach(rank, peers)?;
+        self.stalled = sequence.map(|sequence| (sequence, rank)).or(self.stalled);
         match sequence {
             Some(sequence) if self.members[rank.index()].passed == Some(sequence) => {
                 Err(Error::Mismatch {

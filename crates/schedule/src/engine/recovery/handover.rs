@@ -153,6 +153,11 @@ impl Handover {
         true
     }
 
+    /// Whether all of a member's report is here.
+    pub(in crate::engine) fn has_ended(&self, rank: Rank) -> bool {
+        self.reports.get(rank.index()).is_some_and(|report| report.ended)
+    }
+
     /// What a member brings, if it carries on from an earlier generation.
     pub(in crate::engine) fn legacy(&self, rank: Rank) -> Option<Legacy> {
         self.reports.get(rank.index())?.legacy

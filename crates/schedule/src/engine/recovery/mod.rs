@@ -206,7 +206,10 @@ impl Engine {
         };
         let group = &mut self.groups[index];
         match &ended {
-            Ok(()) => group.roster.joining = None,
+            Ok(()) => {
+                group.roster.joining = None;
+                self.resources.events.formed(&group.roster);
+            }
             Err(error) => group.fail(error.clone(), &mut self.peers, &mut self.resources),
         }
         if let Some(Forming { ticket, .. }) = group.forming.take() {

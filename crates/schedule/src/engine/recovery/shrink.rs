@@ -72,6 +72,7 @@ impl Engine {
         match (attempt, &mut self.groups[old].lineage) {
             (Ok(mut group), _) => {
                 group.roster.shrunk = Some((base, suspicions));
+                self.resources.events.attempt(&group.roster);
                 Ok(group)
             }
             (Err(error), lineage) => {

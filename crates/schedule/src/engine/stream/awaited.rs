@@ -25,6 +25,11 @@ pub(super) struct Wait {
 pub(super) struct Awaited(BTreeMap<u64, Wait>);
 
 impl Awaited {
+    /// Oldest first.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u64, &Wait)> {
+        self.0.iter().map(|(&id, wait)| (id, wait))
+    }
+
     pub(super) fn insert(&mut self, id: u64, wait: Wait, resources: &mut Resources) {
         self.0.insert(id, wait);
         self.settle(id, None, resources);

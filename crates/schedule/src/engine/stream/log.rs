@@ -49,9 +49,13 @@ impl Log {
         self.messages.push_back(Kept { post, payload, lacking, start });
     }
 
+    pub(super) fn position(&self, id: u64) -> Option<usize> {
+        self.messages.binary_search_by_key(&id, |kept| kept.post.id).ok()
+    }
+
     /// A message, with its header and small payload.
     pub(super) fn get(&self, id: u64) -> Option<(&Kept, Vec<u8>)> {
-        let kept = &self.messages[self.messages.binary_search_by_key(&id, |it| it.post.id).ok()?];
+        let kept = &self.messages[self.position(id)?];
         let start = kept.start.wrapping_sub(self.dropped_bytes);
         Some((kept, self.bytes.range(start..start + kept.post.inline_len()).copied().collect()))
     }

@@ -14,6 +14,7 @@ mod receive;
 mod resend;
 mod rest;
 mod send;
+mod waiting;
 
 use std::collections::{BTreeMap, VecDeque};
 

@@ -59,8 +59,9 @@ impl<'a> Outgoing<'a> {
         Self { payload, header: &[], until: Until::default() }
     }
 
+    #[doc(hidden)]
     #[inline]
-    pub(in crate::engine) fn bytes(&self) -> &'a [u8] {
+    pub fn bytes(&self) -> &'a [u8] {
         match self.payload {
             Payload::Slice(bytes) => bytes,
             Payload::Frozen(frozen) => frozen,

@@ -10,7 +10,7 @@ use super::{Lane, Outgoing, Payload, Streams, Until, credit};
 use crate::engine::group::{Contact, Member, Roster, Turn};
 use crate::engine::message::{Answer, Fixed, Post, Stable, Status};
 use crate::engine::peers::Peers;
-use crate::engine::{Error, MAX_HEADER_BYTES, Outcome, Resources, SMALL_BYTES};
+use crate::engine::{Error, MAX_HEADER_BYTES, Outcome, Resources, SMALL_BYTES, Traffic};
 use crate::plan::{Choice, Rank, Schedule};
 
 /// Who a message is for, and what its sender waits for.
@@ -86,7 +86,9 @@ pub(super) fn send_post(
     roster: &mut Roster,
     peers: &mut Peers,
 ) {
-    roster.members[to.index()].stream.outbound.post(credit::cost(post.header_len.into(), post.len));
+    let member = &mut roster.members[to.index()];
+    member.stream.outbound.post(credit::cost(post.header_len.into(), post.len));
+    member.tally.sent(Traffic::message(first.len() + second.len()));
     if let Some(link) = roster.sending(to, peers) {
         let parts =
             post.send(link, roster.channel, first.len() + second.len()).split_at_mut(first.len());

@@ -4,6 +4,7 @@
 //! notice, or on a mapped link a notice alone. Steps are an order, not a barrier: each runs as soon
 //! as its sources are here and its sinks have room, and receiving a result holds nothing up.
 
+mod awaited;
 mod edge;
 mod step;
 

@@ -8,10 +8,10 @@ use verbcast_fabric::{Grant, Sink, Source};
 
 use super::edge::{Edge, Via};
 use super::{Transfer, peers_in};
-use crate::engine::Error;
 use crate::engine::group::{Roster, Turn};
 use crate::engine::message::{Fixed, Folded, NO_GRANT, Notice};
 use crate::engine::peers::Peers;
+use crate::engine::{Error, Traffic};
 use crate::plan::{Place, Rank};
 
 /// How many relaying steps later ones may pass.
@@ -312,7 +312,12 @@ impl Transfer {
             edge.staged += u64::from(*via == Via::Staged);
             // Before the notice, so that the last one finds the peer's buffer free.
             edge.release(false, link);
-            Notice { key, block, via: *via as u64 }.send(link, roster.channel, 0);
+            Notice { key, block, via: *via as u32, bytes: range.len() as u32 }.send(
+                link,
+                roster.channel,
+                0,
+            );
+            roster.members[edge.rank.index()].tally.sent(Traffic::block(range.len()));
             if !matches!(carrier, Carrier::Link(..)) {
                 // The peer can work on this block while this end copies the next.
                 link.flush();

@@ -54,6 +54,14 @@ impl Large {
         matches!(self.state, State::Landed(_))
     }
 
+    /// The ticket of the accept that waits for it.
+    pub(in crate::engine::stream) fn ticket(&self) -> Option<usize> {
+        match self.state {
+            State::Own(ticket) | State::Pooled(Claim::CopyTo(ticket, _)) => Some(ticket),
+            _ => None,
+        }
+    }
+
     /// The runs of blocks that are here, unless the whole message is.
     pub(in crate::engine::stream) fn partly_held(&self) -> Option<Vec<Range<u64>>> {
         match &self.state {
