@@ -8,6 +8,7 @@ mod bench;
 mod devices;
 mod key;
 mod logging;
+mod manual;
 mod plan;
 mod plot;
 mod run;
@@ -35,6 +36,10 @@ enum Command {
     Key(key::Args),
     /// Runs a program as the members of a group on this host.
     Run(run::Args),
+    /// Prints a script that completes this command's arguments in a shell.
+    Completions(manual::CompletionsArgs),
+    /// Writes the manual pages into a folder.
+    Man(manual::ManArgs),
     #[command(name = run::keeper::NAME, hide = true)]
     Keep(run::keeper::Args),
 }
@@ -56,6 +61,8 @@ fn main() -> ExitCode {
         Command::Plan(args) => plan::run(&args),
         Command::Key(args) => key::run(&args),
         Command::Run(args) => run::run(&args),
+        Command::Completions(args) => manual::completions(&args),
+        Command::Man(args) => manual::man(&args),
         Command::Keep(args) => run::keeper::run(&args),
     };
     match outcome {

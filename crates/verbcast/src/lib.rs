@@ -74,22 +74,23 @@ pub use verbcast_schedule::plan::{self, Rank, Schedule};
 #[cfg(feature = "verbs")]
 pub use verbcast_verbs as verbs;
 
+// These paths hold in the package too, which has a copy of what the link `docs` leads to.
 #[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/accumulator.md")]
+#[doc = include_str!("../docs/accumulator.md")]
 struct AccumulatorPage;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/reductions.md")]
+#[doc = include_str!("../docs/reductions.md")]
 struct ReductionsPage;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/recovery.md")]
+#[doc = include_str!("../docs/recovery.md")]
 struct RecoveryPage;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/observing.md")]
+#[doc = include_str!("../docs/observing.md")]
 struct ObservingPage;

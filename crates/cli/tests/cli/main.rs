@@ -1,6 +1,7 @@
 //! The command, as a user runs it.
 
 mod job;
+mod manual;
 mod recover;
 mod reductions;
 mod tester;
