@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Work;
 use super::clock::Clock;
+use super::latency::Latency;
+use super::progress::Progress;
 use super::team::Team;
 
 const BATCHES: u64 = 7;
@@ -37,6 +39,7 @@ pub struct Measured {
     pub operations: u64,
     /// The CPU time of all members, over the time that passed.
     pub cpu_cores: f64,
+    pub latency: Latency,
     pub verified: bool,
 }
 
@@ -97,9 +100,14 @@ impl Batch {
         Self { spent: self.spent.beside(other.spent), ..self }
     }
 
+    /// Those of the operations that were timed alone.
+    fn times(&self) -> impl Iterator<Item = f64> {
+        self.alone.iter().map(|(start, end)| end - start)
+    }
+
     /// For one operation.
     fn seconds(&self) -> f64 {
-        let alone = self.alone.iter().map(|(start, end)| end - start).reduce(|a, b| a + b);
+        let alone = self.times().reduce(|a, b| a + b);
         alone.unwrap_or(self.spent.wall) / self.count as f64
     }
 }
@@ -108,12 +116,13 @@ pub fn measure<T: Team>(
     team: &mut T,
     workload: &mut impl Workload<T>,
     work: &Work,
+    progress: &Progress,
 ) -> Result<Measured> {
     let (mut number, mut verified) = (0, true);
-    let mut batch = |count: u64| -> Result<Batch> {
+    let mut batch = |count: u64, one_at_a_time: bool| -> Result<Batch> {
         number += 1;
         workload.prepare(team, number)?;
-        let clock = work.one_at_a_time.then(|| Clock::agree(team)).transpose()?;
+        let clock = one_at_a_time.then(|| Clock::agree(team)).transpose()?;
         team.barrier()?;
         let (watch, mut alone) = (Stopwatch::start(), Vec::new());
         if let Some(clock) = clock {
@@ -136,24 +145,51 @@ pub fn measure<T: Team>(
         Ok(all)
     };
     // The first batch pays for connecting, registering and page faults.
-    batch(1)?;
+    let mut usual = |count| batch(count, work.one_at_a_time);
+    progress.begin("warming up");
+    usual(1)?;
     let mut timed = match work.iters {
         Some(iters) => (0..FEW_BATCHES.min(iters))
-            .map(|index| batch((iters - index).div_ceil(FEW_BATCHES)))
+            .inspect(|index| progress.step("batch", index + 1, FEW_BATCHES.min(iters)))
+            .map(|index| usual((iters - index).div_ceil(FEW_BATCHES)))
             .collect::<Result<Vec<_>>>()?,
-        None => for_seconds(work, batch)?,
+        None => for_seconds(work, progress, usual)?,
     };
     timed.sort_by(|a, b| a.seconds().total_cmp(&b.seconds()));
+    let mut times = Vec::from_iter(timed.iter().flat_map(Batch::times));
+    if times.is_empty() {
+        progress.begin("timing single operations");
+        times = singly(&timed[timed.len() / 2], |count| batch(count, true))?;
+    }
     Ok(Measured {
         seconds: timed[timed.len() / 2].seconds(),
         operations: timed.iter().map(|batch| batch.count).sum(),
         cpu_cores: Spent::cores(timed.iter().map(|batch| batch.spent)),
+        latency: Latency::of(times),
         verified,
     })
 }
 
+/// The times of operations alone: no more than a `usual` batch has, and for about as long.
+fn singly(usual: &Batch, mut batch: impl FnMut(u64) -> Result<Batch>) -> Result<Vec<f64>> {
+    let (most, mut times, mut wall) = (usual.count.min(LONG_BATCH), Vec::new(), 0.0);
+    let mut count = 1;
+    while count != 0 {
+        let batch = batch(count)?;
+        times.extend(batch.times());
+        wall += batch.spent.wall;
+        let fit = (usual.spent.wall - wall) * count as f64 / batch.spent.wall;
+        count = (fit as u64).min(most - times.len() as u64);
+    }
+    Ok(times)
+}
+
 /// Finds how many operations fill a batch, and times such batches.
-fn for_seconds(work: &Work, mut batch: impl FnMut(u64) -> Result<Batch>) -> Result<Vec<Batch>> {
+fn for_seconds(
+    work: &Work,
+    progress: &Progress,
+    mut batch: impl FnMut(u64) -> Result<Batch>,
+) -> Result<Vec<Batch>> {
     let seconds = work.seconds.as_secs_f64();
     let most = if work.one_at_a_time { LONG_BATCH } else { u64::MAX };
     let mut trial = batch(1)?;
@@ -165,6 +201,7 @@ fn for_seconds(work: &Work, mut batch: impl FnMut(u64) -> Result<Batch>) -> Resu
     let count = count.min(most);
     let mut timed = if trial.count == count { vec![trial] } else { Vec::new() };
     while (timed.len() as u64) < batches {
+        progress.step("batch", timed.len() as u64 + 1, batches);
         timed.push(batch(count)?);
     }
     Ok(timed)
@@ -188,6 +225,22 @@ mod tests {
         let layouts = [0.0, 0.5, 2.9, 3.0, 23.0, 24.0, 8000.0].map(|fit| layout(fit, false));
         assert_eq!(layouts, [(5, 1), (5, 1), (5, 2), (5, 3), (5, 3), (7, 3), (7, 1000)]);
         assert_eq!([0.5, 3.0, 12.0].map(|fit| layout(fit, true)), [(5, 1), (5, 1), (5, 2)]);
+    }
+
+    #[test]
+    fn single_operations_take_about_as_long_as_a_batch_and_are_no_more() {
+        let batch = |count: u64, each: f64| Batch {
+            count,
+            spent: Spent { wall: count as f64 * each, cpu: 0.0 },
+            alone: vec![(0.0, each); count as usize],
+            verified: true,
+        };
+        let samples =
+            |count, alone| singly(&batch(count, 1.0), |it| Ok(batch(it, alone))).unwrap().len();
+        assert_eq!(
+            [samples(1, 5.0), samples(3, 0.5), samples(400, 4.0), samples(9000, 2.0)],
+            [1, 3, 100, 1000]
+        );
     }
 
     #[test]

@@ -5,12 +5,14 @@ mod clock;
 mod collective;
 mod data;
 mod job;
+mod latency;
 mod mailbox;
 mod method;
 mod multicast;
 mod output;
 mod pair;
 mod pattern;
+mod progress;
 mod recover;
 mod reduction;
 mod sweep;
@@ -34,6 +36,7 @@ use method::{Measured, measure};
 use multicast::Multicast;
 use output::Row;
 use pair::{Pair, Writes};
+use progress::Progress;
 use reduction::{Accumulate, Lagged, Reduction};
 use sweep::sweep;
 use team::Team;
@@ -100,9 +103,9 @@ fn run_pair(args: &Args, work: Work, node: NodeBuilder, client: Option<bool>) ->
     let measure_all = |pair: &mut Pair| {
         let work = if client.is_some() { job::follow_client(pair, work)? } else { work };
         let subject = pair.name();
-        sweep(args, &work, pair, client.is_some() || first, |pair, bytes| {
+        sweep(args, &work, pair, client.is_some() || first, |pair, bytes, progress| {
             let mut writes = Writes::new(pair, &work, bytes)?;
-            let measured = measure(pair, &mut writes, &work)?;
+            let measured = measure(pair, &mut writes, &work, progress)?;
             writes.finish(pair);
             Ok(Some(Row { subject: subject.clone(), ..row(&work, pair, bytes, measured)? }))
         })
@@ -115,32 +118,37 @@ fn run_pair(args: &Args, work: Work, node: NodeBuilder, client: Option<bool>) ->
 fn run_group(args: &Args, work: &Work, mut group: Group) -> Result<()> {
     let leads = group.index() == 0;
     let verdict = match work.pattern {
-        Some(pattern) => sweep(args, work, &mut group, leads, |group, bytes| {
-            pattern::measure(group, work, pattern, bytes)
+        Some(pattern) => sweep(args, work, &mut group, leads, |group, bytes, progress| {
+            pattern::measure(group, work, pattern, bytes, progress)
         }),
-        None => sweep(args, work, &mut group, leads, |group, bytes| group_row(work, group, bytes)),
+        None => sweep(args, work, &mut group, leads, |group, bytes, progress| {
+            group_row(work, group, bytes, progress)
+        }),
     };
     let verdict = report_first(args, verdict)?;
     group.close()?;
     verdict.into_result()
 }
 
-fn group_row(work: &Work, group: &mut Group, bytes: usize) -> Result<Option<Row>> {
+fn group_row(
+    work: &Work,
+    group: &mut Group,
+    bytes: usize,
+    progress: &Progress,
+) -> Result<Option<Row>> {
     let node = group.node().clone();
     let measured = match work.op {
-        Op::Broadcast => measure(group, &mut Broadcast::new(&node, work, bytes)?, work),
-        Op::Multicast => measure(group, &mut Multicast::new(&node, work, bytes), work),
-        Op::Barrier => measure(group, &mut Barrier, work),
-        Op::Mailbox => {
-            Supersteps::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work))
-        }
-        Op::Lagged => {
-            Lagged::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work))
-        }
-        Op::Accumulate => {
-            Accumulate::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work))
-        }
-        _ => Reduction::new(group, work, bytes).and_then(|mut it| measure(group, &mut it, work)),
+        Op::Broadcast => measure(group, &mut Broadcast::new(&node, work, bytes)?, work, progress),
+        Op::Multicast => measure(group, &mut Multicast::new(&node, work, bytes), work, progress),
+        Op::Barrier => measure(group, &mut Barrier, work, progress),
+        Op::Mailbox => Supersteps::new(group, work, bytes)
+            .and_then(|mut it| measure(group, &mut it, work, progress)),
+        Op::Lagged => Lagged::new(group, work, bytes)
+            .and_then(|mut it| measure(group, &mut it, work, progress)),
+        Op::Accumulate => Accumulate::new(group, work, bytes)
+            .and_then(|mut it| measure(group, &mut it, work, progress)),
+        _ => Reduction::new(group, work, bytes)
+            .and_then(|mut it| measure(group, &mut it, work, progress)),
     }?;
     let (schedule, block_bytes) = match work.op {
         op if op.has_forms() || op == Op::Lagged => ("teams".into(), None),
@@ -169,7 +177,8 @@ fn row(work: &Work, team: &mut impl Team, bytes: usize, measured: Measured) -> R
     let mine = team.links();
     let mine = (mine.len(), mine.iter().map(Fabric::to_string).collect::<BTreeSet<_>>());
     let (links, fabrics) = team.combine(mine, |a, b| (a.0.max(b.0), &a.1 | &b.1))?;
-    let seconds = measured.seconds / if work.op == Op::Latency { 2.0 } else { 1.0 };
+    let part = if work.op == Op::Latency { 0.5 } else { 1.0 };
+    let (seconds, latency) = (measured.seconds * part, measured.latency);
     let directions = if work.bidirectional { 2.0 } else { 1.0 };
     Ok(Row {
         op: work.op,
@@ -188,7 +197,10 @@ fn row(work: &Work, team: &mut impl Team, bytes: usize, measured: Measured) -> R
         number: work.op.has_elements().then_some(work.fold().number),
         operator: work.op.folds().then_some(work.fold().operator),
         in_place: work.in_place,
-        worst_us: None,
+        p50_us: latency.p50 * part * 1e6,
+        p99_us: latency.p99 * part * 1e6,
+        max_us: latency.max * part * 1e6,
+        samples: latency.samples,
         subject: format!("{} among {} members", work::name(work.op), team.members()),
     })
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::Op;
 use super::reduction::{Operator, Type};
 use super::work::name;
-use crate::units::size_text;
+use crate::units::{rounded, size_text};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Format {
@@ -61,9 +61,11 @@ pub struct Row {
     pub number: Option<Type>,
     pub operator: Option<Operator>,
     pub in_place: bool,
-    /// The slowest trial of `recover`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub worst_us: Option<f64>,
+    pub p50_us: f64,
+    pub p99_us: f64,
+    pub max_us: f64,
+    /// How many single operations those three are of.
+    pub samples: usize,
     /// What was timed, for an error.
     #[serde(skip)]
     pub subject: String,
@@ -83,16 +85,16 @@ impl Outcome for Row {
         if first {
             writeln!(
                 out,
-                "op             fabric    members links      size  schedule       block     time (us)     Gbit/s  cores  data"
+                "op             fabric    members links      size  schedule       block     time (us)     Gbit/s   p50 (us)   p99 (us)   max (us)  cores  data"
             )?;
         }
         let (op, size, data) = (name(self.op), size_text(self.bytes), data_text(self.verified));
         let block = self.block_bytes.map_or("-".into(), size_text);
-        let worst = self.worst_us.map(|us| format!(", worst {us:.3} us")).unwrap_or_default();
+        let [p50, p99, max] = [self.p50_us, self.p99_us, self.max_us].map(rounded);
         writeln!(
             out,
             "{op:<14} {fabric:<9} {members:>7} {links:>5} {size:>9}  {schedule:<10} {block:>9} \
-             {time_us:>13.3} {gbit_s:>10.3} {cpu_cores:>6.2}  {data}{worst}"
+             {time_us:>13.3} {gbit_s:>10.3} {p50:>10} {p99:>10} {max:>10} {cpu_cores:>6.2}  {data}"
         )
     }
 

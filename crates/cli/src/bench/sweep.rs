@@ -9,10 +9,12 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::output::{self, Outcome};
+use super::progress::Progress;
 use super::team::Team;
 use super::work::name;
 use super::{Args, Op, Work, job};
 use crate::plot;
+use crate::units::size_text;
 
 /// What those who print have found, which all members then act on.
 #[derive(Default, Serialize, Deserialize)]
@@ -41,7 +43,7 @@ pub fn sweep<T: Team, O: Outcome>(
     work: &Work,
     team: &mut T,
     prints: bool,
-    mut measure: impl FnMut(&mut T, usize) -> Result<Option<O>>,
+    mut measure: impl FnMut(&mut T, usize, &Progress) -> Result<Option<O>>,
 ) -> Result<Verdict> {
     // The members that `recover` starts would inherit the core.
     if work.op != Op::Recover {
@@ -52,11 +54,14 @@ pub fn sweep<T: Team, O: Outcome>(
         Some(format!("cannot write {}: {}", path.display(), try_writing(path).err()?))
     });
     let mut verdict = team.combine(Verdict::fatal(unwritable), Verdict::merge)?;
-    for (index, bytes) in work.sizes().into_iter().enumerate() {
+    let sizes = work.sizes();
+    for (index, &bytes) in sizes.iter().enumerate() {
         if verdict.stop {
             break;
         }
-        if let Some(outcome) = measure(team, bytes)?.filter(|_| prints) {
+        let subject = format!("size {} of {}, {}", index + 1, sizes.len(), size_text(bytes));
+        let outcome = Progress::show(prints.then_some(subject), |it| measure(team, bytes, it))?;
+        if let Some(outcome) = outcome.filter(|_| prints) {
             let reader_left = match output::print(&outcome, args.format, index == 0) {
                 // Whoever reads the output, such as `head`, has had enough.
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => true,

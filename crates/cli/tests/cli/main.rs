@@ -57,6 +57,8 @@ fn bench(args: &str, fabric: &str, sizes: &[u64]) -> Vec<Value> {
             ["bytes", "time_us", "gbit_s"].map(|field| row[field].as_f64().unwrap());
         let bits = if row["bidirectional"] == true { 16.0 } else { 8.0 } * bytes;
         assert!(time_us > 0.0 && (gbit_s * time_us * 1e3 - bits).abs() <= 1e-6 * bytes, "{row}");
+        let spread = ["p50_us", "p99_us", "max_us"].map(|field| row[field].as_f64().unwrap());
+        assert!(spread[0] > 0.0 && spread.is_sorted() && row["samples"] != 0, "{row}");
         assert!(row["cpu_cores"].as_f64().unwrap() > 0.0, "{row}");
     }
     rows

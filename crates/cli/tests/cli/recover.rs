@@ -9,12 +9,12 @@ fn survivors_of_rank_0_and_of_a_middle_rank_go_on_with_the_right_data() {
         let rows = rows(&run(&format!("{args} --format json"), 0).0);
         assert!(rows.iter().map(|row| &row["bytes"]).eq([8, 100 << 10].iter()), "{rows:?}");
         for row in rows {
-            let [median, worst] = ["time_us", "worst_us"].map(|it| row[it].as_f64().unwrap());
+            let [median, worst] = ["time_us", "max_us"].map(|it| row[it].as_f64().unwrap());
             assert!(0.0 < median && median <= worst && row["operations"] == 2, "{row}");
             assert!(row["verified"] == true && row["fabric"] == fabric && row["members"] == 4);
         }
     }
-    assert!(run("bench recover --members 3 -n 1 -s 0", 0).0.contains("verified, worst "));
+    assert!(run("bench recover --members 3 -n 1 -s 0", 0).0.contains("verified"));
 }
 
 #[test]

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use verbcast::{Frozen, Group, Outgoing, Rank};
 
 use super::method::{Spent, Stopwatch};
+use super::progress::Progress;
 use super::team::{OUT_OF_STEP, Team};
 use super::work::Pattern;
 use super::{Work, data};
@@ -64,11 +65,14 @@ pub fn measure(
     work: &Work,
     pattern: Pattern,
     len: usize,
+    progress: &Progress,
 ) -> Result<Option<Report>> {
     let (me, members, mut log) = (group.index(), group.size(), Log::default());
     let mut buffer = group.node().pool().recycled(len)?;
     let seed = |round: usize, sender: usize| (round * members + sender) as u64;
-    for (number, round) in rounds(pattern, work.bidirectional, me, members).iter().enumerate() {
+    let rounds = rounds(pattern, work.bidirectional, me, members);
+    for (number, round) in rounds.iter().enumerate() {
+        progress.step("round", number as u64 + 1, rounds.len() as u64);
         data::fill(&mut buffer, seed(number, me));
         let payload = buffer.freeze();
         Group::barrier(group)?;

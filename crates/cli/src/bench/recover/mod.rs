@@ -16,7 +16,9 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::de::DeserializeOwned;
 use verbcast::{Key, Node};
 
+use super::latency::Latency;
 use super::output::{Row, fabrics_text};
+use super::progress::Progress;
 use super::{Args, Work, member_command, sweep};
 use crate::run;
 use member::Survival;
@@ -29,11 +31,13 @@ pub fn run(args: &Args, work: &Work, members: u16) -> Result<()> {
     // This process alone measures and prints.
     let node = Node::builder().key(Key::generate()?).listen(([127, 0, 0, 1], 0).into()).build()?;
     let mut alone = node.join(0, 0, &[node.address().clone()])?;
-    sweep(args, work, &mut alone, true, |_, bytes| measure(work, members, bytes).map(Some))?
-        .into_result()
+    sweep(args, work, &mut alone, true, |_, bytes, progress| {
+        measure(work, members, bytes, progress).map(Some)
+    })?
+    .into_result()
 }
 
-fn measure(work: &Work, members: u16, bytes: usize) -> Result<Row> {
+fn measure(work: &Work, members: u16, bytes: usize, progress: &Progress) -> Result<Row> {
     let (begun, size) = (Instant::now(), usize::from(members));
     let goes_on = |done: u64| match work.iters {
         Some(iters) => done < iters,
@@ -41,13 +45,14 @@ fn measure(work: &Work, members: u16, bytes: usize) -> Result<Row> {
     };
     let (mut times, mut all, mut verified) = (Vec::new(), Vec::new(), true);
     while goes_on(times.len() as u64) {
+        progress.begin(format!("trial {}", times.len() + 1));
         let victim = victim(times.len(), size);
         let (killed, survivors) = trial(members, bytes, victim)?;
         times.push(survivors.iter().map(|it| it.running - killed).fold(0.0, f64::max));
         verified &= survivors.iter().all(|it| it.verified && it.departed == [victim]);
         all.extend(survivors);
     }
-    times.sort_by(f64::total_cmp);
+    let Latency { p50, p99, max, samples } = Latency::of(times.clone());
     let fabrics: BTreeSet<_> = all.iter().flat_map(|it| it.links.iter().cloned()).collect();
     Ok(Row {
         op: work.op,
@@ -55,7 +60,7 @@ fn measure(work: &Work, members: u16, bytes: usize) -> Result<Row> {
         members: size,
         bytes,
         schedule: all[0].schedule.0.clone(),
-        time_us: times[times.len() / 2] * 1e6,
+        time_us: p50 * 1e6,
         gbit_s: 0.0,
         operations: times.len() as u64,
         verified,
@@ -66,7 +71,10 @@ fn measure(work: &Work, members: u16, bytes: usize) -> Result<Row> {
         number: None,
         operator: None,
         in_place: false,
-        worst_us: times.last().map(|seconds| seconds * 1e6),
+        p50_us: p50 * 1e6,
+        p99_us: p99 * 1e6,
+        max_us: max * 1e6,
+        samples,
         subject: format!("recover among {size} members"),
     })
 }
