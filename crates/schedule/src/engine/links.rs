@@ -189,8 +189,11 @@ impl Engine {
                 }
             }
             Control::Failed(name, error) => {
+                // A member that tries a join again has heard how the last try ended.
+                let has_heard = matches!(self.failures.of(name), Some(Error::Mismatch { .. }));
                 if let Some(&index) = self.names.get(&name)
                     && self.groups[index].roster.rank_of(peer).is_some()
+                    && !(has_heard && self.groups[index].roster.joining.is_some())
                 {
                     self.fail(index, error);
                     self.activate(index);
@@ -238,15 +241,25 @@ impl Engine {
             }
             Err(Some(refusal)) => {
                 // Without the news of the failure, the peer would take this member for its cause.
-                let failure = self.failures.iter().find(|(name, _)| *name == hello.name);
-                let news = failure
+                let news = self
+                    .failures
+                    .of(hello.name)
                     .filter(|_| !self.names.contains_key(&hello.name))
-                    .map(|(name, error)| Control::Failed(*name, error.clone()));
+                    .map(|error| Control::Failed(hello.name, error.clone()));
                 if let Some(link) = self.peers.sending(peer) {
                     news.iter().chain([&refusal]).for_each(|answer| _ = answer.send(link, 0));
                 }
             }
-            Err(None) => self.peers.all[peer].early.push((channel, hello)),
+            Err(None) => {
+                if !self.names.contains_key(&hello.name)
+                    && let Some(error) =
+                        self.failures.owed_to(&self.peers.all[peer].address, hello.name)
+                    && let Some(link) = self.peers.sending(peer)
+                {
+                    Control::Failed(hello.name, error).send(link, 0);
+                }
+                self.peers.all[peer].early.push((channel, hello))
+            }
         }
     }
 }

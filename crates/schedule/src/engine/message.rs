@@ -216,7 +216,7 @@ pub(super) enum Control {
     Group(GroupControl),
     /// Answers a `Hello` that knows less, or with `None` one that stems from an unknown generation.
     Suspicions(GroupName, Option<Suspicions>),
-    /// Answers a `Hello` for a group that had failed when the sender left it.
+    /// Answers a `Hello` for a group, or a join, that had failed when the sender left it.
     Failed(GroupName, Error),
 }
 

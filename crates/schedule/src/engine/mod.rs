@@ -6,6 +6,7 @@
 
 mod collective;
 mod error;
+mod failures;
 mod group;
 mod links;
 mod message;
@@ -27,7 +28,7 @@ use std::time::Duration;
 
 pub use collective::{Collective, Kernel, Kind, Label, Method, Operands};
 pub use error::{Cause, Error};
-use group::{Group, Life, Turn};
+use group::{Group, Turn};
 use message::Control;
 pub use observe::{Event, LinkStatistics, MemberStatistics, Statistics, Traffic, Waiting};
 pub use operations::Joining;
@@ -54,9 +55,6 @@ const GROUP_TURN_BYTES: usize = 1 << 20;
 /// The bytes after which a turn ends, so that the engine's lock is never held for long.
 const TURN_BYTES: usize = 2 << 20;
 
-/// How many groups' failures are remembered after they have been left.
-const REMEMBERED_FAILURES: usize = 256;
-
 /// Names a group of an engine. After the group has been left it names nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GroupId {
@@ -70,8 +68,7 @@ pub struct Engine {
     peers: Peers,
     groups: Slab<Group>,
     names: HashMap<GroupName, usize>,
-    /// Why groups that have been left had failed, for members that the news has yet to reach.
-    failures: VecDeque<(GroupName, Error)>,
+    failures: failures::Failures,
     /// The groups that may have work, in the order of their turns.
     active: VecDeque<usize>,
     resources: Resources,
@@ -109,7 +106,7 @@ impl Engine {
             peers: Peers::default(),
             groups: Slab::new(),
             names: HashMap::new(),
-            failures: VecDeque::new(),
+            failures: Default::default(),
             active: VecDeque::new(),
             resources: Resources {
                 settings,
@@ -202,13 +199,9 @@ impl Engine {
 
     /// Lets go of all that a group had, which is no longer at `index`.
     fn release(&mut self, index: usize, mut group: Group) {
+        self.failures.note(&group, &self.peers, self.now);
         group.recovery.resumed.into_iter().for_each(|resumed| self.abandon(resumed.ticket));
         self.names.remove(&group.roster.name);
-        self.failures.retain(|(name, _)| *name != group.roster.name);
-        if let Life::Failed(error) = &group.life {
-            self.failures.truncate(REMEMBERED_FAILURES - 1);
-            self.failures.push_front((group.roster.name, error.for_others(group.roster.rank)));
-        }
         group.streams.receiver.release_budget(&mut self.resources);
         for member in &group.roster.members {
             let route = member
@@ -252,7 +245,8 @@ impl Engine {
     /// Says goodbye to all peers once every group has been left. Returns whether they have all
     /// hung up, so that nothing that was sent can be lost any more.
     pub fn close(&mut self) -> bool {
-        if self.groups.is_empty() && !std::mem::replace(&mut self.said_goodbye, true) {
+        let is_done = self.groups.is_empty() && !self.failures.linger(self.now);
+        if is_done && !std::mem::replace(&mut self.said_goodbye, true) {
             for peer in self.peers.linked.clone() {
                 self.peers
                     .sending(peer)
@@ -261,7 +255,7 @@ impl Engine {
             }
             self.peers.flush();
         }
-        self.groups.is_empty() && self.peers.linked.is_empty()
+        is_done && self.peers.linked.is_empty()
     }
 
     /// The next link that the engine needs. Its outcome goes to [`attach`](Self::attach).

@@ -80,6 +80,34 @@ fn different_lists_or_settings_fail_every_join_at_once() {
 }
 
 #[test]
+fn latecomers_hear_that_others_have_disagreed_and_all_can_try_again() {
+    for_seeds(24, |seed| {
+        let members = 3 + seed as usize % 6;
+        let (mut world, nodes) = (World::new(seed, members), Vec::from_iter(0..members));
+        let odd = Tuning { block_bytes: Some(512), ..Tuning::default() };
+        let mut try_joining = |joiners: &[usize]| {
+            let tuning = |node| if node == 0 { odd } else { Tuning::default() };
+            let join = |&node| world.join(node, name(0, 0), &nodes, (tuning(node), false));
+            let (group, joins): (Vec<_>, Vec<_>) = joiners.iter().map(join).unzip();
+            for outcome in world.wait_within(Duration::from_secs(1), joins) {
+                assert!(matches!(outcome.error, Some(Error::Mismatch { .. })), "{outcome:?}");
+            }
+            group.into_iter().for_each(|member| world.leave(member));
+            world.pass(Duration::from_secs(3));
+        };
+        try_joining(&[0, 1]);
+        nodes[2..].chunks(1 + seed as usize % 3).for_each(try_joining);
+
+        let mut joins = Vec::new();
+        for node in world.shuffled(members) {
+            joins.push(world.join(node, name(0, 0), &nodes, Default::default()).1);
+            world.pass(Duration::from_millis(100));
+        }
+        world.succeed(joins);
+    });
+}
+
+#[test]
 fn generations_do_not_hear_each_other() {
     for_seeds(6, |seed| {
         let mut world = World::new(seed, 3);
