@@ -7,7 +7,7 @@ use verbcast_schedule::plan::{Cost, Hosts, Layout, Place, Rank, Shape, Step};
 
 fn planner(hosts: impl IntoIterator<Item = u32>, block_bytes: Option<usize>) -> Planner {
     let tuning = Tuning { block_bytes, ..Tuning::default() };
-    Planner { tuning, hosts: Hosts::new(hosts), cost: Cost::default() }
+    Planner { tuning, hosts: Hosts::new(hosts), cost: Cost::default(), own: Vec::new() }
 }
 
 fn calls(root: Rank, len: usize) -> [(Collective, Goal); 4] {

@@ -34,6 +34,7 @@ mod launch;
 mod mailbox;
 mod message;
 mod node;
+mod planned;
 mod progress;
 mod queue;
 mod recovery;
@@ -55,6 +56,7 @@ pub use launch::{Launcher, Placement};
 pub use mailbox::{Inbox, Mailbox};
 pub use message::{Message, Offer, Receipt};
 pub use node::Node;
+pub use planned::PlannedBroadcast;
 pub use queue::Queue;
 pub use recovery::{Departed, Recovered, Resumed};
 pub use timeout::Timeout;
@@ -65,6 +67,7 @@ pub use verbcast_reduce::{
     And, Element, Located, Max, MaxLoc, Min, MinLoc, Number, Operator, Or, Product, Sum, Xor, bf16,
     f16,
 };
+pub use verbcast_schedule::check;
 pub use verbcast_schedule::engine::{
     Cause, Error, Generation, GroupName, LinkStatistics, MAX_HEADER_BYTES, MemberStatistics,
     Outgoing, SMALL_BYTES, Statistics, Traffic, Until, Waiting,
@@ -94,3 +97,7 @@ struct RecoveryPage;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/observing.md")]
 struct ObservingPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/plans.md")]
+struct PlansPage;

@@ -49,7 +49,7 @@ mod value;
 pub use fault::{Fault, FaultKind};
 pub use report::Report;
 
-use crate::plan::{Plan, Rank, Shape};
+use crate::plan::{Plan, Rank, Shape, Step};
 use run::Run;
 use script::Script;
 
@@ -98,9 +98,20 @@ pub fn check(
     blocks: u64,
     plan: impl Fn(Shape) -> Box<dyn Plan>,
 ) -> Result<Report, Fault> {
+    check_and_show(goal, Shape { members, rank: root, root, blocks }, plan, |_, _| {})
+}
+
+/// [`check`] for all ranks of `shape`, which shows each step that it has judged to `show`.
+pub(crate) fn check_and_show(
+    goal: Goal,
+    shape: Shape,
+    plan: impl Fn(Shape) -> Box<dyn Plan>,
+    show: impl FnMut(Rank, &Step),
+) -> Result<Report, Fault> {
+    let Shape { members, root, blocks, .. } = shape;
     assert!(root.0 < members, "root {root} is not among {members} members");
     let blocks = blocks.max(u64::from(goal == Goal::Barrier));
-    let script = Script::record(goal, members, root, blocks, plan)?;
+    let script = Script::record(goal, Shape { blocks, ..shape }, plan, show)?;
     pairing::results(&script)?;
     pairing::partials(&script)?;
     let in_rank_order = Run::new(&script).finish()?;

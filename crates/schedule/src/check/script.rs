@@ -44,10 +44,9 @@ pub(super) struct Script {
 impl Script {
     pub fn record(
         goal: Goal,
-        members: u32,
-        root: Rank,
-        blocks: u64,
+        Shape { members, root, blocks, .. }: Shape,
         plan: impl Fn(Shape) -> Box<dyn Plan>,
+        mut show: impl FnMut(Rank, &Step),
     ) -> Result<Self, Fault> {
         let mut script = Self {
             goal,
@@ -78,6 +77,7 @@ impl Script {
                 };
                 (taken, round) = (taken + 1, step.round);
                 verdict.map_err(|kind| Fault { rank, round, block: step.block, kind })?;
+                show(rank, &step);
             }
             script.starts.push(script.lines.len());
         }

@@ -71,6 +71,7 @@ impl Engine {
                 tuning,
                 hosts: Hosts::new(members.iter().map(Address::host)),
                 cost: Cost::default(),
+                own: Vec::new(),
             },
             joining: Some(self.resources.settings.join_timeout),
             surveyed: false,

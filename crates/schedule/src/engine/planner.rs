@@ -5,7 +5,7 @@ use verbcast_fabric::{Sink, Source, Speed, Stores};
 
 use super::group::Roster;
 use super::peers::Peers;
-use super::{Settings, Tuning};
+use super::{OwnPlan, Settings, Tuning};
 use crate::plan::{Choice, Cost, Hosts, Plan, Schedule, Shape, overlay};
 
 /// Everything but the call itself that a plan may depend on. It is the same at every member.
@@ -18,6 +18,8 @@ pub struct Planner {
     /// The links between hosts, or within the only one, as measured when the group was
     /// made. It may change how bytes travel, and never the order of a fold.
     pub cost: Cost,
+    /// The application's plans, which calls name by their digests.
+    pub own: Vec<OwnPlan>,
 }
 
 impl Planner {

@@ -43,6 +43,7 @@ mod messages;
 mod observing;
 mod offers;
 mod pattern;
+mod plans;
 mod progress;
 mod queues;
 mod recovery;

@@ -97,7 +97,9 @@ impl Call {
             && mine.fold != theirs.fold
             && mine == (Signature { fold: mine.fold, ..theirs })
         {
-            format!("call {call} is {mine} at both, with different element types or operators")
+            let is_broadcast = mine.kind == Kind::Broadcast as u16;
+            let what = if is_broadcast { "plans" } else { "element types or operators" };
+            format!("call {call} is {mine} at both, with different {what}")
         } else if call == other_call && mine != theirs {
             format!("call {call} is {mine} at the first and {theirs} at the second")
         } else {
