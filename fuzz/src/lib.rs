@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod file_list;
 mod links;
 mod members;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod tests;
 use std::alloc::System;
 
 use cap::Cap;
+pub use file_list::FILE_LIST;
 pub use links::{FRAMES, GAUGE, HANDSHAKE, IMMEDIATES, PROOF, SLOTS};
 pub use members::{BATCH, KEY_FILE, LAUNCHERS, PMI, RENDEZVOUS, TEXT};
 

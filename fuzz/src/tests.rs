@@ -31,6 +31,7 @@ macro_rules! properties {
 
 properties! {
     batch BATCH
+    file_list FILE_LIST
     frames FRAMES
     gauge GAUGE
     handshake HANDSHAKE

@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 
 import auto
+import copying
 import local
 import mpi
 import options
@@ -57,6 +58,8 @@ def main() -> int:
             shaped.on_tcp(args, race, ours, mpis)
         case "rxe-hosts":
             shaped.on_rxe(args, ours)
+        case "copy":
+            copying.beside_rsync(args, ours)
         case "auto":
             auto.grid(args, race, ours)
     return min(race.failures, 1)

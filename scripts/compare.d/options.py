@@ -60,6 +60,7 @@ OPTIONS: dict[str, tuple[Callable[[str], object], str]] = {
     "cores": (positive(int), "how many the members share"),
     "hosts": (several(positive(int)), "numbers of hosts"),
     "members-per-host": (positive(int), "on each host"),
+    "files": (positive(int), "how many of each size"),
     "rate": (mbit_s, "of each host's link"),
     "schedules": (among(SCHEDULES), "to force"),
     "block-sizes": (several(size), "to force"),
@@ -115,6 +116,8 @@ def parse() -> argparse.Namespace:
          peers=",".join([*MPIS, "forced"]), rounds="1")
     mode("rxe-hosts", "multicast between SoftRoCE hosts, beside ib_write_bw to one of them", [],
          sizes="8MiB", hosts="4", rate="20mbit", rounds="1")
+    mode("copy", "verbcast copy between shaped hosts, beside one rsync for each", [],
+         sizes="256MiB", files="1", hosts="8", rate="200mbit", rounds="1")
     mode("perftest", "SoftRoCE loopback, beside ib_write_bw and ib_write_lat",
          ["write", "latency", "multicast"],
          ops="write,latency,multicast", sizes="", seconds="3", rounds="5")
@@ -131,6 +134,6 @@ def parse() -> argparse.Namespace:
     args = parser.parse_args()
     if args.mode == "auto" and any(count % args.members_per_host for count in args.members):
         parser.error("--members must be multiples of --members-per-host")
-    if args.mode in ("shaped", "rxe-hosts") and min(args.hosts) < 2:
+    if args.mode in ("shaped", "rxe-hosts", "copy") and min(args.hosts) < 2:
         parser.error("a link needs --hosts 2 or more")
     return args

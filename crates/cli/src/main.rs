@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod copy;
 #[cfg(feature = "verbs")]
 mod devices;
 mod key;
@@ -27,6 +28,8 @@ use clap::{Args, Parser};
 enum Command {
     /// Times an operation among local processes, and checks the data.
     Bench(Box<bench::Args>),
+    /// Copies files and folders from rank 0 to every other host, in the time of one copy.
+    Copy(Box<copy::Args>),
     /// Lists RDMA devices, their ports and GIDs, and what verbcast would choose.
     #[cfg(feature = "verbs")]
     Devices(devices::Args),
@@ -55,6 +58,10 @@ fn main() -> ExitCode {
         Command::Bench(args) => match args.check() {
             Ok(()) => bench::run(&args),
             Err(mistake) => wrong_call::<bench::Args>("verbcast bench", mistake),
+        },
+        Command::Copy(args) => match args.check() {
+            Ok(()) => copy::run(&args),
+            Err(mistake) => wrong_call::<copy::Args>("verbcast copy", mistake),
         },
         #[cfg(feature = "verbs")]
         Command::Devices(args) => devices::run(&args),

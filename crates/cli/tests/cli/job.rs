@@ -11,7 +11,7 @@ use super::*;
 pub struct Job {
     _reserved: OwnedFd,
     pub address: SocketAddr,
-    key: String,
+    pub key: String,
 }
 
 impl Job {

@@ -1,5 +1,6 @@
 //! The command, as a user runs it.
 
+mod copy;
 mod job;
 mod manual;
 mod recover;
