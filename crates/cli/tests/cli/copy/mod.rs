@@ -48,6 +48,16 @@ fn contents_modes_times_links_and_names_arrive_even_in_read_only_folders() {
     every_kind_arrives("tcp", "");
 }
 
+#[cfg(feature = "verbs")]
+#[test]
+#[ignore = "needs an RDMA device: run scripts/test"]
+fn on_rxe_a_file_arrives() {
+    let rig = Rig::new();
+    rig.write("data/file", 1_000_003);
+    rig.copy("data --to out --members 3 --fabric verbs", 0);
+    rig.assert_copied(&["out/rank-1", "out/rank-2"]);
+}
+
 #[test]
 fn a_rerun_skips_only_what_has_the_same_contents() {
     let rig = Rig::new();
