@@ -115,3 +115,13 @@ proptest! {
         prop_assert_eq!(target, [&vec![0; at][..], &bytes, &vec![0; 500 - at - bytes.len()]].concat());
     }
 }
+
+#[test]
+fn a_loan_swaps_its_buffer_unless_it_is_frozen() {
+    let pool = Pool::new().unwrap();
+    let (mut loan, mut other) = (Loan::from(pool.copy_of(b"first").unwrap()), Buffer::default());
+    assert!(loan.swap(&mut other) && loan.is_empty() && other[..] == *b"first");
+    assert!(loan.swap(&mut other) && other.is_empty());
+    let frozen = loan.freeze().unwrap();
+    assert!(!loan.swap(&mut other) && other.is_empty() && frozen[..] == *b"first");
+}

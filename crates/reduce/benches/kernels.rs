@@ -45,7 +45,7 @@ impl Memory {
             (0..CACHED_BYTES, Stores::Cached)
         } else {
             self.next = (self.next + SAMPLE_BYTES) % MEMORY_BYTES;
-            (self.next..self.next + SAMPLE_BYTES, Stores::for_len(MEMORY_BYTES))
+            (self.next..self.next + SAMPLE_BYTES, Stores::Streaming)
         };
         let [a, b, output] = self.views.each_mut().map(|view| &mut view[range.clone()]);
         let (sources, sinks) = ([Source::from(&*a), Source::from(&*b)], [Sink::from(output)]);

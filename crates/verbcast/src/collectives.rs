@@ -87,6 +87,7 @@ impl Group {
         spins: bool,
     ) -> Result<Option<Started>, Box<Error>> {
         let ticket = self.scope.progress.with_spins(
+            collective.len <= SMALL_BYTES,
             #[inline(always)]
             |engine, limit| {
                 engine.start(self.id, collective, operands, if spins { limit } else { 0 })
@@ -150,7 +151,7 @@ impl Group {
         output: &mut [u8],
     ) -> Result<(), Error> {
         if collective.len > SMALL_BYTES {
-            self.run_on_copies(*collective, None, input, output)?;
+            self.run_on_long_slices(*collective, input, output)?;
         } else if let Some(ticket) =
             self.start(collective, Operands::Slices(input, output), true)?
         {
@@ -159,7 +160,26 @@ impl Group {
         Ok(())
     }
 
-    /// No peer may touch a borrowed slice, so one that is large, or has to wait, goes through the pool.
+    /// No peer may touch a slice. Within a host this thread passes it through the pool block by
+    /// block, and elsewhere whole.
+    #[inline(never)]
+    fn run_on_long_slices(
+        &self,
+        collective: Collective,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Result<(), Error> {
+        if !self.scope.progress.with(|engine| engine.can_borrow(self.id, &collective)) {
+            return self.run_on_copies(collective, None, input, output);
+        }
+        if let Some(ticket) = self.start(&collective, Operands::Borrowed(input, output), true)? {
+            Handle::running(&self.scope, self.name, ticket, |_| Some(()))
+                .wait_with(|engine, ticket| engine.resume(self.id, ticket, input, output))?;
+        }
+        Ok(())
+    }
+
+    /// Runs on copies in the pool, which the engine has made already if the call is `queued`.
     #[inline(never)]
     fn run_on_copies(
         &self,

@@ -134,8 +134,8 @@ impl<T> Handle<T> {
 
     /// Blocks until the operation is over. The calling thread moves the data meanwhile.
     #[inline]
-    pub fn wait(mut self) -> Result<T, Failure<T>> {
-        self.advance(Patience::Until(None)).expect("a wait without a deadline ends with a result")
+    pub fn wait(self) -> Result<T, Failure<T>> {
+        self.wait_with(|_, _| {})
     }
 
     /// Like [`wait`](Self::wait), but when the time is up, the error says which ranks were waited
@@ -162,11 +162,31 @@ impl<T> Handle<T> {
         self.advance(Patience::OneTurn).ok_or(self)
     }
 
+    /// Like [`wait`](Self::wait), for an operation that moves only by `assist`.
+    #[inline]
+    pub(crate) fn wait_with(
+        mut self,
+        assist: impl FnMut(&mut Engine, &Ticket),
+    ) -> Result<T, Failure<T>> {
+        let result = self.advance_with(Patience::Until(None), assist);
+        result.expect("a wait without a deadline ends with a result")
+    }
+
     #[inline]
     fn advance(&mut self, patience: Patience<'_>) -> Option<Result<T, Failure<T>>> {
+        self.advance_with(patience, |_, _| {})
+    }
+
+    #[inline]
+    fn advance_with(
+        &mut self,
+        patience: Patience<'_>,
+        mut assist: impl FnMut(&mut Engine, &Ticket),
+    ) -> Option<Result<T, Failure<T>>> {
         let found = match &mut self.state {
             State::Running { scope, ticket, .. } => {
                 Some(patience.spend(scope, |engine, waker| {
+                    assist(engine, ticket.as_ref()?);
                     let outcome = engine.outcome(ticket.take()?, waker);
                     outcome.map_err(|pending| *ticket = Some(pending)).ok().map(Found::Outcome)
                 })?)

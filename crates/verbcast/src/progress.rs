@@ -18,8 +18,8 @@ use crate::waking;
 
 /// Idle turns that a waiter makes before it starts to yield its core, and before it sleeps. They
 /// are counted, not timed, so that they scale with the machine.
-const TURNS_TO_YIELD: u32 = 32;
-const TURNS_TO_SLEEP: u32 = 400;
+const TURNS_TO_YIELD: u32 = 256;
+const TURNS_TO_SLEEP: u32 = 640;
 /// A yield that takes this long has run another thread.
 const CROWDED_YIELD: Duration = Duration::from_micros(2);
 const BACKGROUND_TURNS_TO_SLEEP: u32 = 50;
@@ -28,7 +28,7 @@ const BACKGROUND_TURNS_TO_SLEEP: u32 = 50;
 const YIELD_PER_TURN: Duration = Duration::from_micros(8);
 /// How long the background thread stands by before it looks whether callers are still about.
 const STANDBY: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(4)];
-/// How often a small collective looks at its link before it is queued: a few microseconds at
+/// How often a collective looks at its link before it is queued: a few microseconds at
 /// most, and less while that keeps failing, as it does when members share cores.
 const SPINS: [u32; 2] = [8, 256];
 
@@ -84,16 +84,24 @@ impl Progress {
     }
 
     /// Like [`with`](Self::with), for work that may spin, and that gives `Ok(Some(_))` if it stalled.
+    /// Unless it `is_small`, it may take longer than any spin, so a stall says nothing.
     #[inline(always)]
     pub(crate) fn with_spins<T, E>(
         &self,
+        is_small: bool,
         work: impl FnOnce(&mut Engine, u32) -> Result<Option<T>, E>,
     ) -> Result<Option<T>, E> {
         let mut core = self.core.lock();
-        let spins = core.spins;
+        let spins = match is_small {
+            true => core.spins,
+            false if self.crowded.load(Relaxed) => 0,
+            false => SPINS[1],
+        };
         let result = work(&mut core.engine, spins);
-        let completed = matches!(result, Ok(None));
-        core.spins = if completed { SPINS[1].min(spins + 4) } else { SPINS[0].max(spins / 2) };
+        if is_small {
+            let completed = matches!(result, Ok(None));
+            core.spins = if completed { SPINS[1].min(spins + 4) } else { SPINS[0].max(spins / 2) };
+        }
         self.end_call(core);
         result
     }
@@ -179,24 +187,24 @@ impl Progress {
         mut look: impl FnMut(&mut Engine, Option<&Waker>) -> Option<T>,
     ) -> Option<T> {
         let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let mut idle = 0;
-        while idle < TURNS_TO_SLEEP {
-            self.driven.store(true, Relaxed);
-            let (moved, (found, paced)) =
-                self.turn_and(idle % 64 == 63, |engine| (look(engine, None), engine.is_paced()));
-            if found.is_some() || left() == Some(Duration::ZERO) {
-                return found;
-            } else if paced && !moved {
-                break;
-            }
-            idle = if moved { 0 } else { idle + 1 };
-            if idle >= if self.crowded.load(Relaxed) { 1 } else { TURNS_TO_YIELD } {
-                self.crowded.store(yield_core(&mut idle) >= CROWDED_YIELD, Relaxed);
-            }
-        }
-        let waker = waking::this_thread();
+        let mut waker = None;
         loop {
-            match (self.listen(&waker, &mut look), left()) {
+            let mut idle = 0;
+            while idle < TURNS_TO_SLEEP {
+                self.driven.store(true, Relaxed);
+                let (moved, (found, paced)) = self
+                    .turn_and(idle % 64 == 63, |engine| (look(engine, None), engine.is_paced()));
+                if found.is_some() || left() == Some(Duration::ZERO) {
+                    return found;
+                } else if paced && !moved {
+                    break;
+                }
+                idle = if moved { 0 } else { idle + 1 };
+                if idle >= if self.crowded.load(Relaxed) { 1 } else { TURNS_TO_YIELD } {
+                    self.crowded.store(yield_core(&mut idle) >= CROWDED_YIELD, Relaxed);
+                }
+            }
+            match (self.listen(waker.get_or_insert_with(waking::this_thread), &mut look), left()) {
                 (None, None) => thread::park(),
                 (None, Some(left)) if !left.is_zero() => thread::park_timeout(left),
                 (found, _) => return found,

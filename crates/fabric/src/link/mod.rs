@@ -31,6 +31,7 @@ pub struct Link {
     pub(crate) wire: Box<dyn Wire>,
     pub(crate) ends: Ends,
     failure: Option<Error>,
+    maps: bool,
     /// Bytes written since a slot was last sealed for the sake of writes.
     unannounced: usize,
     /// The endpoint's record that this link exists.
@@ -51,8 +52,8 @@ impl Link {
     pub(crate) fn new(wire: impl Wire + 'static, writer: Writer, reader: Reader) -> Self {
         let ends =
             Ends { outbox: Outbox::new(writer), reader, grants: Grants::default(), bytes_heard: 0 };
-        let route = Box::new(Route::new(wire.fabric()));
-        Self { wire: Box::new(wire), route, ends, failure: None, unannounced: 0, claim: None }
+        let (route, maps) = (Box::new(Route::new(wire.fabric())), wire.maps());
+        Self { wire: Box::new(wire), route, ends, maps, failure: None, unannounced: 0, claim: None }
     }
 
     pub(crate) fn keep(&mut self, claim: impl Any + Send) {
@@ -195,18 +196,24 @@ impl Link {
             len: loan.len() as u64,
             location: location.unwrap_or_default(),
         };
-        self.ends
-            .outbox
-            .record(kind::GRANT, size_of::<Terms>())
-            .copy_from_slice(bytemuck::bytes_of(&terms));
+        self.tell(kind::GRANT, bytemuck::bytes_of(&terms));
         Ok(terms.grant)
     }
 
     /// Ends a grant from the peer, after all writes made so far. An unknown grant is ignored.
     pub fn release(&mut self, grant: Grant) {
         if self.ends.grants.remove(grant).is_some() {
-            self.ends.outbox.record(kind::RELEASE, 4).copy_from_slice(bytemuck::bytes_of(&grant));
+            self.tell(kind::RELEASE, bytemuck::bytes_of(&grant));
         }
+    }
+
+    /// Appends a record of the link's own. Those seldom travel alone.
+    #[inline]
+    fn tell(&mut self, kind: u8, record: &[u8]) {
+        if self.maps && !self.has_backlog() {
+            self.ends.outbox.writer.start_batch();
+        }
+        self.ends.outbox.record(kind, record.len()).copy_from_slice(record);
     }
 
     /// Whether the peer has any grant that it has not released, or a write is on its way.
@@ -215,13 +222,14 @@ impl Link {
     }
 
     /// Whether the two ends can [map](Self::map) each other's buffers.
+    #[inline]
     pub fn maps(&self) -> bool {
-        self.wire.maps()
+        self.maps
     }
 
     /// Whether the peer could [map](Self::map) a grant of `loan`.
     pub fn shares(&mut self, loan: &Loan) -> bool {
-        self.wire.maps() && self.wire.locate(&loan.hold()).is_some()
+        self.maps && self.wire.locate(&loan.hold()).is_some()
     }
 
     /// A range of the peer's granted memory itself, for reading. Only shared memory has this.
@@ -254,7 +262,7 @@ impl Link {
         }
         if granted.mapped.is_some() {
             let sink = granted.view(offset..offset + len).ok_or(Error::BadGrant)?;
-            sink.store_from(source, Stores::for_len(granted.terms.len as usize));
+            sink.store_from(source, Stores::for_work(granted.terms.len as usize, 2));
             return Ok(());
         }
         // Small writes share an epoch word, but a relay must not wait a whole window for it.
@@ -279,7 +287,7 @@ impl Link {
     /// queues short, so that other traffic is not stuck behind theirs.
     #[inline]
     pub fn has_room(&self) -> bool {
-        !self.has_backlog() && self.wire.in_flight() < self.wire.window()
+        !self.has_backlog() && (self.maps || self.wire.in_flight() < self.wire.window())
     }
 
     /// Whether messages are waiting for room in the peer's ring.

@@ -95,6 +95,14 @@ impl Loan {
         }
     }
 
+    /// Gives the buffer back and lends `other` instead, without allocating. Returns `false`, and
+    /// does nothing, while the loan is frozen or not idle.
+    #[inline]
+    pub fn swap(&mut self, other: &mut Buffer) -> bool {
+        let lent = Arc::get_mut(&mut self.lent).filter(|_| self.writable);
+        lent.map(|lent| std::mem::swap(&mut lent.span, &mut other.0)).is_some()
+    }
+
     /// A claim for a link to read the memory.
     pub(crate) fn hold(&self) -> Hold {
         Hold { lent: self.lent.clone(), writes: false }

@@ -6,6 +6,7 @@ mod loan;
 mod mapping;
 mod pool;
 mod region;
+mod stores;
 mod view;
 
 pub use bins::Bins;
@@ -14,4 +15,5 @@ pub(crate) use loan::Hold;
 pub use loan::Loan;
 pub(crate) use mapping::{Mapping, memfd};
 pub use pool::Pool;
-pub use view::{Sink, Source, Stores};
+pub use stores::Stores;
+pub use view::{Sink, Source};

@@ -8,6 +8,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr;
 
+use super::Stores;
+
 /// Bytes that can be read.
 #[derive(Clone, Copy, Debug)]
 pub struct Source<'a> {
@@ -22,15 +24,6 @@ pub struct Sink<'a> {
     start: *mut u8,
     len: usize,
     _memory: PhantomData<&'a [u8]>,
-}
-
-/// How a copy or a fold stores.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stores {
-    /// Through the cache.
-    Cached,
-    /// Past the cache, which spares reading each line first. Faster once the data cannot stay there.
-    Streaming,
 }
 
 impl<'a> Source<'a> {
@@ -112,53 +105,15 @@ impl<'a> Sink<'a> {
         if stores == Stores::Cached || !apart || head > self.len {
             return self.copy_from(source);
         }
-        let tail = self.len - (self.len - head) % 64;
+        let (from, lines) = (source.start, (self.len - head) / 64);
+        let tail = head + 64 * lines;
         // SAFETY: all three parts lie within both views, which do not overlap, and the middle one
-        // is whole aligned lines of the sink. The fence follows.
+        // is whole aligned lines of the sink.
         unsafe {
-            ptr::copy_nonoverlapping(source.start, self.start, head);
-            for at in (head..tail).step_by(64) {
-                Stores::stream(self.start.add(at), source.start.add(at).cast::<[u8; 64]>().read());
-            }
-            ptr::copy_nonoverlapping(source.start.add(tail), self.start.add(tail), self.len - tail);
+            ptr::copy_nonoverlapping(from, self.start, head);
+            Stores::stream_lines(from.add(head).cast(), self.start.add(head).cast(), lines);
+            ptr::copy_nonoverlapping(from.add(tail), self.start.add(tail), self.len - tail);
         }
-        Stores::fence();
-    }
-}
-
-impl Stores {
-    /// The faster kind for an operation on `len` bytes in all.
-    pub fn for_len(len: usize) -> Self {
-        if len >= 16 << 20 { Self::Streaming } else { Self::Cached }
-    }
-
-    /// Stores one cache line past the cache, where the processor can.
-    ///
-    /// # Safety
-    /// `to` is aligned to 16 and valid for writing 64 bytes, and [`fence`](Self::fence) is called
-    /// before anything else touches them.
-    #[inline(always)]
-    pub unsafe fn stream(to: *mut u8, line: [u8; 64]) {
-        #[cfg(target_arch = "x86_64")]
-        for (index, part) in bytemuck::cast::<_, [_; 4]>(line).into_iter().enumerate() {
-            // SAFETY: the caller's promise; SSE2 is part of x86-64.
-            unsafe { std::arch::x86_64::_mm_stream_si128(to.add(16 * index).cast(), part) };
-        }
-        // SAFETY: the caller's promise.
-        #[cfg(not(target_arch = "x86_64"))]
-        unsafe {
-            to.cast::<[u8; 64]>().write(line)
-        };
-    }
-
-    /// Orders streaming stores before an epoch word: a release store alone does not.
-    #[inline]
-    pub fn fence() {
-        // SAFETY: SSE is part of x86-64.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::x86_64::_mm_sfence()
-        };
     }
 }
 

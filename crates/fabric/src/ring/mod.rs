@@ -7,7 +7,8 @@
 //! ```
 //!
 //! So the epoch word has a fixed place that never holds payload, a short message shares a cache
-//! line with it, and what is used of a slot is one contiguous write.
+//! line with it, and what is used of a slot is one contiguous write. If the lowest bit of `used` is
+//! set, the records start below that line.
 
 #[cfg(test)]
 mod model;
@@ -30,10 +31,15 @@ use crate::memory::{Mapping, Sink, memfd};
 pub const MAX_MESSAGE: usize = 8192 + 512;
 
 /// An odd number of cache lines, so that the slots' ends spread over all cache sets.
-const SLOT_BYTES: usize = 137 * 64;
+const SLOT_BYTES: usize = 137 * LINE_BYTES;
+const LINE_BYTES: usize = 64;
 const TRAILER_BYTES: usize = 12;
 const HEAD_BYTES: usize = 4;
 const CAPACITY: usize = SLOT_BYTES - TRAILER_BYTES;
+/// The room for records in the line that a waiting reader polls.
+const POLLED_BYTES: usize = LINE_BYTES - TRAILER_BYTES;
+/// In the count of used bytes: those of the polled line are counted, and hold no record.
+const SKIPPED: u32 = 1;
 const _: () = assert!(MAX_MESSAGE + HEAD_BYTES <= CAPACITY);
 
 /// Before the slots: the credit word and the sleeping word, each on its own pair of cache lines.
@@ -154,6 +160,32 @@ impl Slot {
     #[inline]
     fn previous(&self) -> Epoch {
         Epoch(self.epoch.0 - 1)
+    }
+
+    /// The lines that `used` bytes take besides the polled one.
+    #[inline(always)]
+    fn further_lines(self, used: usize) -> impl Iterator<Item = *mut u8> {
+        let lines = (used + TRAILER_BYTES - 1) / LINE_BYTES;
+        (1..lines + 1).map(move |line| self.trailer.wrapping_sub(line * LINE_BYTES))
+    }
+}
+
+/// Starts to bring a line into this core's cache, and with `to_write` out of all others.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn prefetch(line: *const u8, to_write: bool) {
+    // SAFETY: a prefetch changes no memory and never faults, and processors that lack one ignore it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::asm;
+        match to_write {
+            true => {
+                asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+            }
+            false => {
+                asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+            }
+        }
     }
 }
 

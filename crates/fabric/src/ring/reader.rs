@@ -2,8 +2,11 @@
 
 use std::slice;
 
-use super::{CAPACITY, Epoch, HEAD_BYTES, Ring, Slot, footprint};
+use super::{CAPACITY, Epoch, HEAD_BYTES, POLLED_BYTES, Ring, SKIPPED, Slot, footprint, prefetch};
 use crate::Error;
+
+/// How many lines of a slot are asked for at once. The processor finds the rest by itself.
+const LINES_AHEAD: usize = 9;
 
 /// Walks the records of each slot whose epoch word has arrived.
 pub(crate) struct Reader {
@@ -77,11 +80,14 @@ impl Reader {
                 return Next::Nothing;
             }
             // SAFETY: the count is aligned and within a sealed slot. It is read once, then checked.
-            let used = unsafe { self.slot.trailer.cast::<u32>().read_volatile() } as usize;
-            if used == 0 || used > CAPACITY || !used.is_multiple_of(4) {
+            let count = unsafe { self.slot.trailer.cast::<u32>().read_volatile() };
+            let used = (count & !SKIPPED) as usize;
+            let skipped = if count & SKIPPED != 0 { POLLED_BYTES } else { 0 };
+            if used <= skipped || used > CAPACITY || !used.is_multiple_of(4) {
                 return Next::Malformed;
             }
-            self.used = used;
+            self.slot.further_lines(used).take(LINES_AHEAD).for_each(|line| prefetch(line, false));
+            (self.used, self.read) = (used, skipped);
         }
         // SAFETY: `read` is less than `used` and both are multiples of 4, so a head fits.
         let head =

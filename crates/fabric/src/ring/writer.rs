@@ -2,14 +2,24 @@
 
 use std::slice;
 
-use super::{CAPACITY, Epoch, HEAD_BYTES, MAX_MESSAGE, Ring, Slot, TRAILER_BYTES, footprint};
+use super::{
+    CAPACITY, Epoch, HEAD_BYTES, MAX_MESSAGE, POLLED_BYTES, Ring, SKIPPED, Slot, TRAILER_BYTES,
+    footprint, prefetch,
+};
 use crate::memory::Source;
+
+/// Enough for the grants and messages that begin a transfer.
+const BATCH_BYTES: usize = 400;
 
 /// Packs records into the open slot, and seals it with its epoch word.
 pub(crate) struct Writer {
     pub(crate) ring: Ring,
     open: Slot,
     used: usize,
+    /// [`SKIPPED`] or 0.
+    skipped: u32,
+    /// How much of the open slot is likely to be used.
+    expected: usize,
     /// How much of the open slot may be used: none until the reader has given its last lap back.
     capacity: usize,
     /// The credit word as last read: it is on the reader's cache line.
@@ -21,7 +31,16 @@ pub(crate) struct Writer {
 impl Writer {
     pub(crate) fn new(ring: Ring) -> Self {
         let (open, origin) = (ring.slot(Epoch::ORIGIN.next()), Epoch::ORIGIN);
-        Self { ring, open, used: 0, capacity: CAPACITY, credit: origin, shipped: origin }
+        Self {
+            ring,
+            open,
+            used: 0,
+            skipped: 0,
+            expected: 0,
+            capacity: CAPACITY,
+            credit: origin,
+            shipped: origin,
+        }
     }
 
     /// Makes room for a record of `len` bytes, or returns `false` if the ring is full.
@@ -46,6 +65,15 @@ impl Writer {
                 self.credit.max(Epoch::observe(self.ring.credit()).min(self.open.previous()));
         }
         self.capacity = if fits(self.credit) { CAPACITY } else { 0 };
+    }
+
+    /// Keeps a batch of records out of the line that a reader in place polls. That would take the
+    /// line back after each of them, and the writer's next atomic would wait for it.
+    #[inline]
+    pub(crate) fn start_batch(&mut self) {
+        if self.used == 0 && self.capacity != 0 {
+            (self.used, self.skipped) = (POLLED_BYTES, SKIPPED);
+        }
     }
 
     /// Appends a record for the caller to fill, after [`make_room`](Self::make_room) said yes.
@@ -74,7 +102,9 @@ impl Writer {
     pub(crate) fn seal(&mut self) {
         if self.is_open() {
             // SAFETY: the count lies within the open slot, and is aligned.
-            unsafe { self.open.trailer.cast::<u32>().write(self.used as u32) };
+            unsafe { self.open.trailer.cast::<u32>().write(self.used as u32 | self.skipped) };
+            self.expected = if self.skipped == 0 { self.used } else { self.used.max(BATCH_BYTES) };
+            self.skipped = 0;
             self.open.epoch.publish(self.open.word());
             (self.open, self.used) = (self.ring.slot(self.open.epoch.next()), 0);
             self.check_credit();
@@ -89,17 +119,13 @@ impl Writer {
         std::mem::replace(&mut self.shipped, sealed) != sealed
     }
 
-    /// Claims the open slot's last line from the reader's cache, where the previous lap left it,
-    /// so that the next message need not wait for that.
+    /// Claims the lines that a message like the last will take from the reader's cache, where the
+    /// previous lap left them, so that the message need not wait for that.
     #[inline]
     pub(crate) fn claim_ahead(&self) {
-        #[cfg(target_arch = "x86_64")]
         if self.capacity != 0 {
-            // SAFETY: a prefetch changes no memory and never faults, and processors that lack
-            // this one ignore it.
-            unsafe {
-                std::arch::asm!("prefetchw [{}]", in(reg) self.open.trailer, options(nostack, readonly, preserves_flags));
-            }
+            prefetch(self.open.trailer, true);
+            self.open.further_lines(self.expected).for_each(|line| prefetch(line, true));
         }
     }
 

@@ -32,7 +32,7 @@ struct Shm {
     signal: Signal,
     pool: Pool,
     peer_pool: OwnedFd,
-    /// The peer's arenas by their offset in its file, most recently used first.
+    /// The peer's arenas by their offset in its file, those in use towards the front.
     mappings: VecDeque<(u64, Arc<Mapping>)>,
 }
 
@@ -113,16 +113,21 @@ impl Wire for Shm {
 
     fn map(&mut self, terms: &Terms) -> Result<Option<(Arc<Mapping>, usize)>, Error> {
         let [arena, len, within] = terms.location;
-        let known = self.mappings.iter().position(|(offset, _)| *offset == arena);
-        let mapping = match known.and_then(|index| self.mappings.remove(index)) {
-            Some((_, mapping)) => mapping,
-            None => Mapping::new(&self.peer_pool, arena, len as usize, false)
-                .map(Arc::new)
-                .map_err(Error::during("map the peer's memory"))?,
+        let index = match self.mappings.iter().position(|(offset, _)| *offset == arena) {
+            // What is in use moves up, and so never falls off the end.
+            Some(index) => {
+                self.mappings.swap(index, index / 2);
+                index / 2
+            }
+            None => {
+                let mapping = Mapping::new(&self.peer_pool, arena, len as usize, false)
+                    .map_err(Error::during("map the peer's memory"))?;
+                self.mappings.push_front((arena, Arc::new(mapping)));
+                self.mappings.truncate(MAPPINGS);
+                0
+            }
         };
-        self.mappings.push_front((arena, mapping.clone()));
-        self.mappings.truncate(MAPPINGS);
-        Ok(Some((mapping, within as usize)))
+        Ok(Some((self.mappings[index].1.clone(), within as usize)))
     }
 
     /// Memory that is mapped never gets here, and other memory is staged.
@@ -142,12 +147,15 @@ impl Wire for Shm {
         let writer = &mut ends.outbox.writer;
         writer.seal();
         let credit = ends.reader.take_credit().map(|_| Want::Room);
-        let news = if writer.ship_in_place() { Some(Want::Messages) } else { credit };
+        let shipped = writer.ship_in_place();
+        let news = if shipped { Some(Want::Messages) } else { credit };
         if news.is_some_and(|news| must_wake(writer.ring.sleeping(), news)) {
             // A full socket holds a wake-up already, and `poll` reports a closed one.
             let _ = net::send(&self.socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
         }
-        writer.claim_ahead();
+        if shipped {
+            writer.claim_ahead();
+        }
         Ok(())
     }
 

@@ -16,7 +16,7 @@ pub struct Speed {
 impl Speed {
     /// A copy between two cores.
     pub(crate) const MEMORY: Self =
-        Self { block_s: 0.4e-6, byte_s: 0.05e-9, hop_s: 0.5e-6, queue_s: 0.0 };
+        Self { block_s: 0.15e-6, byte_s: 0.03e-9, hop_s: 0.2e-6, queue_s: 0.0 };
     /// The kernel's work on a socket, within a host.
     pub(crate) const SOCKET: Self =
         Self { block_s: 3e-6, byte_s: 0.25e-9, hop_s: 15e-6, queue_s: 0.0 };

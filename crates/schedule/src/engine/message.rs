@@ -78,11 +78,11 @@ fixed! {
     2 Credit {
         bytes: u64,
     }
-    /// Opens one edge of a transfer. Nothing travels along it until both ends have.
+    /// Opens one edge of a transfer. Nothing is written along it until both ends have.
     3 Open {
         key: Key,
         call: Call,
-        /// Where results go.
+        /// Where results go. Without it, the sender of this copies them all itself.
         write: Grant,
         /// For reading results, and partials, in place.
         read_output: Grant,
@@ -101,11 +101,13 @@ fixed! {
     /// A block is ready. The epoch word of this message vouches for its bytes.
     5 Notice {
         key: Key,
-        block: u64,
+        block: u32,
         /// A [`Via`](super::transfer::Via).
         via: u32,
         /// Its length, for the statistics.
         bytes: u32,
+        /// The parcel that holds it, if it is to be copied from one.
+        parcel: Grant,
     }
     /// A staged partial has been folded, so its place is free.
     6 Folded {
@@ -178,7 +180,8 @@ impl Key {
 /// Gives back the grants in a message that nobody will act on.
 pub(super) fn grants_in(message: &[u8]) -> [Grant; 3] {
     let stage = Stage::parse(message).map_or(NO_GRANT, |(stage, _)| stage.grant);
-    Open::parse(message).map_or([stage, NO_GRANT, NO_GRANT], |(open, _)| open.grants())
+    let parcel = Notice::parse(message).map_or(NO_GRANT, |(notice, _)| notice.parcel);
+    Open::parse(message).map_or([stage, parcel, NO_GRANT], |(open, _)| open.grants())
 }
 
 impl Open {

@@ -4,6 +4,7 @@
 //! [`turn`](Engine::turn) to move data and [`tick`](Engine::tick) to tell the time, wakes the
 //! [wakers](Engine::take_wakers) that fall due, and logs the [events](Engine::take_events).
 
+mod calls;
 mod collective;
 mod error;
 mod failures;
@@ -47,6 +48,7 @@ use slab::Slab;
 pub use stream::{Delivery, Outgoing, Payload, Until};
 use tickets::Tickets;
 pub use tickets::{Outcome, Ticket};
+use transfer::Slices;
 use verbcast_fabric::{Address, Pool};
 
 /// How often the owner should call [`Engine::tick`].
@@ -77,6 +79,8 @@ pub struct Engine {
     serials: u64,
     now: Duration,
     said_goodbye: bool,
+    /// Whether a call that borrows has moved since the last turn.
+    has_resumed: bool,
 }
 
 /// What all groups of a node share.
@@ -122,6 +126,7 @@ impl Engine {
             serials: 0,
             now: Duration::ZERO,
             said_goodbye: false,
+            has_resumed: false,
         }
     }
 
@@ -133,7 +138,11 @@ impl Engine {
     /// Reads all links and does a bounded amount of work. Returns whether anything moved; if so,
     /// another turn may find more.
     pub fn turn(&mut self) -> bool {
-        let mut moved = false;
+        self.turn_with(None)
+    }
+
+    fn turn_with(&mut self, slices: Option<&Slices<'_>>) -> bool {
+        let mut moved = std::mem::take(&mut self.has_resumed);
         // Backwards, because a link that goes down leaves the list.
         for position in (0..self.peers.linked.len()).rev() {
             moved |= self.read_link(self.peers.linked[position]);
@@ -144,7 +153,7 @@ impl Engine {
             let Some(&index) = self.active.get(waiting).filter(|_| bytes < TURN_BYTES) else {
                 break;
             };
-            let (group_moved, used, again) = self.run(index);
+            let (group_moved, used, again) = self.run(index, slices);
             (moved, bytes) = (moved | group_moved, bytes + used);
             if again && !group_moved {
                 waiting += 1;
@@ -163,15 +172,17 @@ impl Engine {
 
     /// One turn of one group: whether it moved, the bytes that it used, and whether it needs
     /// another without being woken.
-    fn run(&mut self, index: usize) -> (bool, usize, bool) {
+    fn run(&mut self, index: usize, slices: Option<&Slices<'_>>) -> (bool, usize, bool) {
         let Some(group) = self.groups.get_mut(index) else { return (false, 0, false) };
         let (peers, resources) = (&mut self.peers, &mut self.resources);
-        let mut turn =
-            Turn { peers, resources, allowance: GROUP_TURN_BYTES, moved: false, again: false };
+        let (allowance, (moved, again, needs_caller)) = (GROUP_TURN_BYTES, Default::default());
+        let mut turn = Turn { peers, resources, allowance, moved, again, slices, needs_caller };
         group.advance(&mut turn);
         let (moved, used, again) = (turn.moved, GROUP_TURN_BYTES - turn.allowance, turn.again);
+        let lingers = group.leaving.is_some() && !group.roster.spares.are_idle();
         let formed = group.forming.is_some() && self.form(index);
-        let result = (moved || formed, used, again || formed);
+        // No message says when peers have let go of a leaver's parcels.
+        let result = (moved || formed, used, again || formed || lingers);
         if self.groups[index].finish_leaving(&mut self.peers, &mut self.resources) {
             self.form(index);
             let group = self.groups.remove(index);
@@ -184,12 +195,19 @@ impl Engine {
 
     /// Gives a group a turn out of order, so that what the application just asked for starts at once.
     fn run_now(&mut self, index: usize) {
-        match (self.run(index).2, self.groups.contains(index)) {
+        self.run_now_with(index, None);
+    }
+
+    /// Returns whether anything moved.
+    fn run_now_with(&mut self, index: usize, slices: Option<&Slices<'_>>) -> bool {
+        let (moved, _, again) = self.run(index, slices);
+        match (again, self.groups.contains(index)) {
             (true, _) => self.activate(index),
             (false, true) => {}
             (false, false) => self.active.retain(|&active| active != index),
         }
         self.peers.flush();
+        moved
     }
 
     #[inline]
@@ -236,8 +254,7 @@ impl Engine {
         self.peers.flush();
     }
 
-    /// Prepares the links for sleep. Returns `false` if there is
-    /// work after all.
+    /// Prepares the links for sleep. Returns `false` if there is work after all.
     pub fn arm(&mut self) -> bool {
         let Peers { all, linked, .. } = &mut self.peers;
         linked.iter().all(|&peer| all[peer].link.as_mut().is_none_or(|link| link.arm()))

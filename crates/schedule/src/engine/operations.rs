@@ -11,8 +11,8 @@ use super::message::{Answer, Fixed, MAX_CHANNELS};
 use super::recovery::Origin;
 use super::stream::Streams;
 use super::{
-    Collective, Delivery, Ended, Engine, Error, GroupId, GroupName, MAX_MEMBERS, Operands, Outcome,
-    Outgoing, Planner, Ticket, Tuning, group_mut,
+    Delivery, Ended, Engine, Error, GroupId, GroupName, MAX_MEMBERS, Outcome, Outgoing, Planner,
+    Ticket, Tuning, group_mut,
 };
 use crate::plan::{Cost, Hosts, Rank};
 
@@ -73,6 +73,7 @@ impl Engine {
                 cost: Cost::default(),
                 own: Vec::new(),
             },
+            spares: Default::default(),
             joining: Some(self.resources.settings.join_timeout),
             surveyed: false,
             recovers: false,
@@ -168,43 +169,6 @@ impl Engine {
     /// The route of the link to a member, if there is a link.
     pub fn route(&mut self, id: GroupId, rank: Rank) -> Option<&Route> {
         group_mut(&mut self.groups, id).ok()?.roster.route(rank, &self.peers)
-    }
-
-    /// Starts a collective. A small one runs inline, looking at a link up to `spins` times before
-    /// it is queued. Returns `None` if it is complete. On an error the operands are not taken.
-    ///
-    /// The whole path is inlined, and the error boxed, so that the call and its result stay in
-    /// registers: copying them through the stack costs more than all the rest.
-    #[inline(always)]
-    pub fn start(
-        &mut self,
-        id: GroupId,
-        collective: &Collective,
-        mut operands: Operands<'_>,
-        spins: u32,
-    ) -> Result<Option<Ticket>, Box<Error>> {
-        let group = group_mut(&mut self.groups, id)?;
-        let ((input, output), roster) = (operands.as_slices(), &group.roster);
-        group.check_running()?;
-        roster.check_rank(collective.root)?;
-        collective.check(roster.rank, roster.len(), [input.len(), output.len()])?;
-        roster.planner.tuning.check_len(collective.len)?;
-        let (peers, resources) = (&mut self.peers, &mut self.resources);
-        match group.collectives.start(
-            collective,
-            operands,
-            spins,
-            &mut group.roster,
-            peers,
-            resources,
-        ) {
-            Ok(None) => Ok(None),
-            Ok(Some(ticket)) => {
-                self.run_now(id.index);
-                Ok(Some(Ticket(ticket)))
-            }
-            Err(error) => Err(self.fail(id.index, error).into()),
-        }
     }
 
     #[cold]

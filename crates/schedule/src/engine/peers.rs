@@ -129,14 +129,36 @@ impl Peers {
         peer.link.as_mut()
     }
 
+    /// Whether any link has a message to read. If not, it pauses for a moment.
+    #[inline]
+    pub(super) fn look(&self) -> bool {
+        let found = self.linked.iter().any(|&peer| self.link(peer).is_some_and(Link::has_arrivals));
+        if !found {
+            std::hint::spin_loop();
+        }
+        found
+    }
+
     #[inline]
     pub(super) fn flush(&mut self) {
-        while let Some(index) = self.unflushed.pop() {
-            if let Some(peer) = self.all.get_mut(index) {
-                peer.unflushed = false;
-                peer.link.iter_mut().for_each(Link::flush);
-            }
-        }
+        self.flush_where(|_| true);
+    }
+
+    /// Flushes the links on which that costs no system call or doorbell.
+    #[inline]
+    pub(super) fn flush_mapped(&mut self) {
+        self.flush_where(|link| link.maps());
+    }
+
+    #[inline(always)]
+    fn flush_where(&mut self, is_due: impl Fn(&Link) -> bool) {
+        self.unflushed.retain(|&index| {
+            self.all.get_mut(index).is_some_and(|Peer { link, unflushed, .. }| {
+                *unflushed = link.as_ref().is_some_and(|link| !is_due(link));
+                link.iter_mut().filter(|_| !*unflushed).for_each(Link::flush);
+                *unflushed
+            })
+        });
     }
 
     /// Sends the heartbeats that are due, and returns the peers that have been silent too long.

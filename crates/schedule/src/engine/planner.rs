@@ -23,6 +23,11 @@ pub struct Planner {
 }
 
 impl Planner {
+    /// Whether all members can map each other's buffers.
+    pub(super) fn is_in_memory(&self) -> bool {
+        self.hosts.count() == 1 && self.cost.fetched
+    }
+
     /// How `len` bytes are broadcast.
     pub fn choose(&self, members: u32, len: usize) -> Choice {
         let Tuning { schedule, block_bytes, .. } = self.tuning;

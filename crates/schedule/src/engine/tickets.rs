@@ -101,6 +101,13 @@ impl Tickets {
         }
     }
 
+    /// Wakes whoever waits for an operation, though it is not over.
+    pub(super) fn rouse(&mut self, ticket: usize) {
+        if let Slot::Pending(waker) = &mut self.slots[ticket] {
+            self.wakers.wake(waker);
+        }
+    }
+
     /// Finishes an operation whose buffers are on loan, with those of them that have come back.
     pub(super) fn finish_with(&mut self, ticket: usize, error: Option<Error>, loans: [Loan; 2]) {
         let buffers = match loans.map(Loan::into_buffer) {
@@ -129,6 +136,22 @@ impl Tickets {
         let any = !ended.is_empty();
         ended.into_iter().for_each(|it| self.finish_with(it.ticket, Some(it.error), it.loans));
         any
+    }
+
+    #[inline]
+    pub(super) fn is_pending(&self, ticket: usize) -> bool {
+        matches!(self.slots[ticket], Slot::Pending(_))
+    }
+
+    /// Ends the ticket of a collective, if that has succeeded.
+    #[inline]
+    pub(super) fn take_success(&mut self, ticket: usize) -> Option<[Buffer; 2]> {
+        let Slot::Done(Outcome { error: None, buffers, .. }) = &mut self.slots[ticket] else {
+            return None;
+        };
+        let buffers = buffers.take()?;
+        self.slots.remove(ticket);
+        Some(buffers)
     }
 
     pub(super) fn take(

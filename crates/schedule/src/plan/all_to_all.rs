@@ -62,9 +62,9 @@ impl Plan for AllToAll {
         }
     }
 
-    fn sent_bytes(&self, block: u64) -> usize {
-        let to = ((block / self.blocks_per_box) as usize).wrapping_sub(self.rank);
+    fn used_bytes(&self, block: u64) -> [usize; 2] {
+        let other = ((block / self.blocks_per_box) as usize).wrapping_sub(self.rank);
         let before = (block % self.blocks_per_box) as usize * self.layout.block_bytes();
-        self.used.get(to).map_or(0, |[sent, _]| sent.saturating_sub(before))
+        self.used.get(other).map_or([0; 2], |used| used.map(|it| it.saturating_sub(before)))
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::Schedule;
 use super::circulant::doublings;
+use super::layout::LINE_BYTES;
 
 /// Below this, a block's headers outweigh what a fuller pipeline gains.
 const MIN_BLOCK_BYTES: usize = 4 << 10;
@@ -91,7 +92,7 @@ impl Cost {
         }
     }
 
-    /// The best block size for `schedule`, a power of two.
+    /// The best block size for `schedule`.
     ///
     /// A pipeline that takes `fill` more steps than it has blocks runs for
     /// `(len / block + fill) * (block_s + block * byte_s)`, which is least at
@@ -113,10 +114,18 @@ impl Cost {
         // rounds to the nearest power of two.
         let lean = if schedule == Schedule::Chain || self.cores.is_some() { 2.0 } else { 0.5 };
         let best = (lean * len as f64 * self.block_s / (fill as f64 * self.byte_s)).sqrt();
-        // Where each member copies its part, one block for each is enough.
-        let best = if self.fetched { best.max(len as f64 / f64::from(members)) } else { best };
         let most = (100.0 * self.block_s).max(LONGEST_STEP_S) / self.byte_s;
-        (best.min(most) as usize).clamp(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES).next_power_of_two()
+        let limited =
+            |bytes: f64| (bytes.min(most) as usize).clamp(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES);
+        if !self.fetched {
+            return limited(best).next_power_of_two();
+        }
+        // Where each member copies its part, one block for each is enough, and all get as many.
+        let part = len.div_ceil(members.max(1) as usize).max(1);
+        match limited(best.max(part as f64)) {
+            longer if longer > 2 * part => longer.next_power_of_two(),
+            bytes => part.div_ceil(part.div_ceil(bytes)).next_multiple_of(LINE_BYTES),
+        }
     }
 
     /// Fills in what is not forced: the schedule if it is [`Auto`](Schedule::Auto), and the

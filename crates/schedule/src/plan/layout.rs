@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-const LINE_BYTES: usize = 64;
+pub(super) const LINE_BYTES: usize = 64;
 
 /// A vector, cut into shares of whole elements, and each share into as many blocks. The first
 /// shares have one element more where they do not come out even.

@@ -132,9 +132,10 @@ pub trait Plan: Send {
         0
     }
 
-    /// At most how many bytes of a block this member sends or copies, from the block's start.
+    /// At most how many bytes of a block this member sends or copies, and how many it receives,
+    /// from the block's start.
     #[doc(hidden)]
-    fn sent_bytes(&self, _block: u64) -> usize {
-        usize::MAX
+    fn used_bytes(&self, _block: u64) -> [usize; 2] {
+        [usize::MAX; 2]
     }
 }

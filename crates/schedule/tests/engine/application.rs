@@ -40,16 +40,23 @@ pub struct Operation {
     pub node: usize,
     state: Option<Result<Outcome, Ticket>>,
     alarm: Arc<Alarm>,
+    /// The operands of a call that borrows them.
+    borrowed: Option<(GroupId, [Buffer; 2])>,
 }
 
 impl Operation {
     pub fn new(node: usize, state: Result<Outcome, Ticket>) -> Self {
-        Self { node, state: Some(state), alarm: Arc::default() }
+        Self { node, state: Some(state), alarm: Arc::default(), borrowed: None }
     }
 
     pub fn is_done(&mut self, world: &mut World) -> bool {
         if !self.alarm.asleep.swap(true, Relaxed) {
             let (engine, waker) = (world.engine(self.node), Waker::from(self.alarm.clone()));
+            if let (Some(Err(ticket)), Some((group, [input, output]))) =
+                (&self.state, &mut self.borrowed)
+            {
+                engine.resume(*group, ticket, input, output);
+            }
             self.state =
                 self.state.take().map(|it| it.or_else(|it| engine.outcome(it, Some(&waker))));
         }
@@ -63,7 +70,8 @@ impl Operation {
     }
 
     pub fn outcome(self) -> Outcome {
-        self.state.unwrap().expect("the operation is done")
+        let outcome = self.state.unwrap().expect("the operation is done");
+        Outcome { buffers: self.borrowed.map(|it| it.1).or(outcome.buffers), ..outcome }
     }
 }
 
@@ -131,7 +139,8 @@ pub fn output(outcome: Outcome) -> Buffer {
 }
 
 fn all_done(world: &mut World, operations: &mut [Operation]) -> bool {
-    operations.iter_mut().all(|operation| operation.is_done(world))
+    // Each is asked, since one that borrows moves only then.
+    operations.iter_mut().filter_map(|it| (!it.is_done(world)).then_some(())).count() == 0
 }
 
 impl World {
@@ -198,12 +207,19 @@ impl World {
 
     pub fn start(&mut self, member: Member, call: Collective, data: [&[u8]; 2]) -> Operation {
         let [mut input, mut output] = data.map(|bytes| self.buffer(member.node, bytes));
+        let can_borrow = self.engine(member.node).can_borrow(member.group, &call);
+        let borrows = can_borrow && self.random.bool();
         let operands = match self.random.u32(..3) {
+            _ if borrows => Operands::Borrowed(&input, &mut output),
             0 => Operands::Slices(&input, &mut output),
             _ => Operands::Buffers(&mut input, &mut output),
         };
         let spins = self.pick(&[0, 20]);
         let state = match self.engine(member.node).start(member.group, &call, operands, spins) {
+            Ok(Some(ticket)) if borrows => {
+                let borrowed = Some((member.group, [input, output]));
+                return Operation { borrowed, ..Operation::new(member.node, Err(ticket)) };
+            }
             Ok(Some(ticket)) => Err(ticket),
             over => Ok(Outcome {
                 error: over.err().map(|error| *error),

@@ -52,7 +52,7 @@ fn start(world: &mut World, group: &[Member], count: usize) -> Vec<(Operation, V
 }
 
 fn form(seed: u64) -> (World, Vec<Member>) {
-    let mut world = World::new(seed, 1 + seed as usize * 7 % 13);
+    let mut world = World::new(seed, 1 + seed as usize * 7 % if seed % 6 == 4 { 5 } else { 13 });
     let block_bytes = world.pick(&[None, Some(5000), Some(30_000)]);
     let nodes = world.shuffled(world.nodes.len());
     let tuning = Tuning { block_bytes, ..Tuning::default() };
@@ -62,7 +62,7 @@ fn form(seed: u64) -> (World, Vec<Member>) {
 
 #[test]
 fn every_member_gets_its_part_of_the_sum() {
-    for_seeds(24, |seed| {
+    for_seeds(36, |seed| {
         let (mut world, group) = form(seed);
         let (calls, wanted): (Vec<_>, Vec<_>) =
             COUNTS.into_iter().flat_map(|count| start(&mut world, &group, count)).unzip();

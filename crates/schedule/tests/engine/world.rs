@@ -1,6 +1,6 @@
 //! Nodes, the network between them, and the clock: all that an engine's owner provides.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -23,6 +23,8 @@ const HANDSHAKE: Duration = Duration::from_millis(600);
 thread_local! {
     /// The memory of earlier worlds. Mapping it afresh would take longer than most runs.
     static SPARE: RefCell<(Sim, Vec<Pool>)> = RefCell::new((Sim::new(0), Vec::new()));
+    /// Whether this thread's world is one host, by its links and by its addresses.
+    static IS_ONE_HOST: Cell<bool> = const { Cell::new(false) };
 }
 
 fn pool() -> Pool {
@@ -67,7 +69,8 @@ pub fn for_seeds(count: u64, test: impl Fn(u64) + Sync) {
 
 /// Plans take hosts from addresses, and must work whatever the links turn out to be.
 pub fn address(node: usize) -> Address {
-    SocketAddr::from(([192, 0, 2, (node / 2 % 5) as u8], node as u16)).into()
+    let host = if IS_ONE_HOST.get() { 0 } else { node / 2 % 5 };
+    SocketAddr::from(([192, 0, 2, host as u8], node as u16)).into()
 }
 
 pub struct Node {
@@ -123,9 +126,10 @@ impl World {
         Self::with_settings(seed, nodes, Settings::default())
     }
 
-    /// The seed chooses among simulated links, shared memory and a mix.
+    /// The seed chooses among simulated links, shared memory and a mix, and sometimes one host.
     pub fn with_settings(seed: u64, nodes: usize, settings: Settings) -> Self {
         let mut random = Rng::with_seed(seed);
+        IS_ONE_HOST.set(seed % 6 == 4 && nodes <= NODES_PER_HOST);
         let nodes = (0..nodes).map(|node| {
             let host = match seed % 3 {
                 0 => node,

@@ -2,7 +2,7 @@
 
 use verbcast::fabric::{Access, Endpoint, Loan};
 use verbcast::verbs::fake::{Counters, Fake};
-use verbcast::{Rank, SMALL_BYTES, Schedule, Sum, Until};
+use verbcast::{Rank, Schedule, Sum, Until};
 use verbcast_schedule::engine::{Collective, Tuning};
 
 use crate::cluster::{Cluster, config, connect};
@@ -54,24 +54,24 @@ fn a_multicast_stays_within_its_budget() {
 }
 
 #[test]
-fn a_broadcast_stays_within_its_budget_and_a_small_one_allocates_nothing() {
+fn a_broadcast_stays_within_its_budget_and_allocates_nothing() {
     let cluster = &mut cluster();
     for (len, budget) in [(64, [3.2, 3.2, 6.0]), (LARGE, [73.0, 17.0, 44.0])] {
         cluster.set_buffers([0, len]);
         let call = Collective::broadcast(Rank(0), len);
         let allocated = within(budget, cluster, |cluster| cluster.collective(&call, 7));
-        assert!(allocated == 0 || len > SMALL_BYTES);
+        assert_eq!(allocated, 0);
     }
 }
 
 #[test]
-fn an_allreduce_stays_within_its_budget_and_a_small_one_allocates_nothing() {
+fn an_allreduce_stays_within_its_budget_and_allocates_nothing() {
     let cluster = &mut cluster();
     for (len, budget) in [(64, [12.0, 12.0, 12.2]), (LARGE, [143.0, 27.0, 83.0])] {
         cluster.set_buffers([len, len]);
         let call = verbcast_reduce::allreduce::<u8, Sum>(len);
         let allocated = within(budget, cluster, |cluster| cluster.collective(&call, MEMBERS as u8));
-        assert!(allocated == 0 || len > SMALL_BYTES);
+        assert_eq!(allocated, 0);
     }
 }
 

@@ -39,7 +39,11 @@ fn a_subscriber_hears_of_everything_and_may_call_the_node(rig: &Rig) {
         let text = String::from_utf8_lossy(&output.stdout);
         return assert!(text.contains(" 1 passed"), "{text}");
     }
-    tracing_subscriber::fmt().with_max_level(Level::TRACE).with_writer(|| Nosy).init();
+    tracing_subscriber::fmt()
+        .with_ansi(false)
+        .with_max_level(Level::TRACE)
+        .with_writer(|| Nosy)
+        .init();
     let nodes = rig.nodes(3);
     NODES.lock().unwrap().extend_from_slice(&nodes[..2]);
     let mut groups = crate::rig::join(&nodes, 7);

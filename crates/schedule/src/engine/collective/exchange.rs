@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use super::small::unexpected;
 use super::{BROADCAST, Call};
 use crate::engine::group::{Roster, Turn};
-use crate::engine::message::{Data, Fixed, Key};
+use crate::engine::message::{Data, Fixed};
 use crate::engine::transfer::Job;
 use crate::engine::{Error, SMALL_BYTES};
 use crate::plan::{AllToAll, Rank};
@@ -159,14 +159,13 @@ impl Exchange<'_> {
         let used = boxes.map(|(going, coming)| [later(going), later(coming)]);
         used.clone().any(|used| used != [0; 2]).then(|| {
             let block_bytes = roster.planner.choose_direct(box_bytes).block_bytes;
-            let plan = AllToAll::new(roster.rank, used.collect(), box_bytes, block_bytes);
+            let plan = AllToAll::new(roster.rank, used.clone().collect(), box_bytes, block_bytes);
             Job {
-                key: Key::collective(self.sequence),
-                call: self.call,
                 layout: plan.layout(),
                 plan: Box::new(plan),
                 kernel: BROADCAST.kernel,
                 starts: [roster.rank.index() * box_bytes; 2],
+                touched_bytes: used.flatten().sum(),
                 in_place: false,
                 starts_full: false,
                 sends_direct: false,

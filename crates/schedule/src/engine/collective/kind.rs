@@ -116,7 +116,7 @@ impl Collective {
 
     /// Whether it runs as a compiled plan, straight through the rings.
     #[inline]
-    pub(super) fn is_small(&self) -> bool {
+    pub(in crate::engine) fn is_small(&self) -> bool {
         self.len <= SMALL_BYTES && self.kind != Kind::Exchange
     }
 

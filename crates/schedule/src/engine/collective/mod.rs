@@ -5,6 +5,7 @@ mod call;
 mod exchange;
 mod kind;
 mod lane;
+mod large;
 mod program;
 mod small;
 
@@ -18,13 +19,14 @@ pub use exchange::Label;
 pub(super) use kind::BROADCAST;
 pub use kind::{Collective, Kernel, Kind, Method};
 pub(super) use lane::Lane;
+use large::Large;
 use small::{Attempt, Small};
 use verbcast_fabric::{Buffer, Loan};
 
 use super::group::{Roster, Turn};
-use super::message::{Control, Fixed, GroupControl, Key, Open, grants_in};
+use super::message::{Control, GroupControl, Key, grants_in};
 use super::peers::Peers;
-use super::transfer::{Job, Transfer};
+use super::transfer::Transfer;
 use super::{Error, Outcome, Resources};
 use crate::plan::{Rank, Shape};
 
@@ -32,6 +34,9 @@ use crate::plan::{Rank, Shape};
 pub enum Operands<'a> {
     /// Borrowed memory, which is copied if the call has to be queued.
     Slices(&'a [u8], &'a mut [u8]),
+    /// Borrowed memory, which is never copied whole. The call is queued, and moves only while it is
+    /// [resumed](super::Engine::resume). Only where the engine [can borrow](super::Engine::can_borrow).
+    Borrowed(&'a [u8], &'a mut [u8]),
     /// Buffers, which are taken, and left empty, if the call has to be queued.
     Buffers(&'a mut Buffer, &'a mut Buffer),
 }
@@ -41,6 +46,8 @@ struct Queued {
     call: Call,
     collective: Collective,
     ticket: usize,
+    /// Whether its operands are borrowed, and its buffers empty.
+    borrows: bool,
     state: State,
 }
 
@@ -55,6 +62,7 @@ pub(super) struct Collectives {
     history: History,
     queue: VecDeque<Queued>,
     small: Small,
+    large: Large,
 }
 
 /// The shape with one block for each share.
@@ -79,7 +87,7 @@ impl Collectives {
     pub(super) fn start(
         &mut self,
         collective: &Collective,
-        mut operands: Operands<'_>,
+        operands: &mut Operands<'_>,
         spins: u32,
         roster: &mut Roster,
         peers: &mut Peers,
@@ -94,9 +102,10 @@ impl Collectives {
                 return Ok(None);
             }
         }
-        let state = State::Owned(operands.into_buffers(resources)?, next);
-        let ticket = resources.tickets.issue();
-        self.queue.push_back(Queued { sequence, call, collective: *collective, ticket, state });
+        let borrows = matches!(operands, Operands::Borrowed(..));
+        let state = State::Owned(operands.take_buffers(resources)?, next);
+        let (ticket, collective) = (resources.tickets.issue(), *collective);
+        self.queue.push_back(Queued { sequence, call, collective, ticket, borrows, state });
         Ok(Some(ticket))
     }
 
@@ -114,6 +123,7 @@ impl Collectives {
             call,
             collective,
             ticket,
+            borrows: false,
             state: State::Owned(buffers, 0),
         });
     }
@@ -132,13 +142,18 @@ impl Collectives {
         roster: &mut Roster,
         turn: &mut Turn<'_>,
     ) -> Result<(), Error> {
+        let slices = turn.slices;
         while let Some(first) = self.queue.front_mut() {
-            let Queued { sequence, call, collective, .. } = *first;
-            let finished = match &mut first.state {
+            let Queued { sequence, call, ref collective, ticket, borrows, ref mut state } = *first;
+            let lend = |mut transfer: Box<Transfer>, buffers: &mut _, turn: &Turn<'_>| {
+                transfer.swap(buffers);
+                transfer.start(Key::collective(sequence), call, borrows, turn.resources);
+                State::Lent(transfer)
+            };
+            let finished = match state {
                 State::Owned([input, output], next) if collective.is_small() => {
                     let before = *next;
-                    let attempt =
-                        Attempt { sequence, call, collective: &collective, input, output, next };
+                    let attempt = Attempt { sequence, call, collective, input, output, next };
                     let finished = self.small.run(attempt, 0, roster, turn.peers)?;
                     turn.moved |= *next != before;
                     finished
@@ -148,61 +163,54 @@ impl Collectives {
                     let mut exchange = Exchange { sequence, call, input, output };
                     let swapped = exchange.swap_labels(next, roster, turn)?;
                     if swapped && let Some(job) = exchange.rest(roster) {
-                        let loans = mem::take(buffers).map(Loan::from);
-                        let transfer = Transfer::new(job, loans, roster, turn.resources);
-                        first.state = State::Lent(Box::new(transfer));
+                        *state = lend(large::transfer(job, roster), buffers, turn);
                         continue;
                     }
                     swapped
                 }
                 State::Owned(buffers, _) => {
-                    let loans = mem::take(buffers).map(Loan::from);
-                    let shape = shape(&collective, roster);
-                    let (plan, layout) =
-                        (collective.method.large)(&roster.planner, &collective, shape);
-                    let job = Job {
-                        key: Key::collective(sequence),
-                        call,
-                        plan,
-                        kernel: collective.method.kernel,
-                        layout,
-                        starts: collective
-                            .extents(roster.rank, roster.len())
-                            .map(|extent| extent.start),
-                        in_place: collective.in_place,
-                        starts_full: collective.starts_full(roster.rank),
-                        sends_direct: false,
-                    };
-                    first.state =
-                        State::Lent(Box::new(Transfer::new(job, loans, roster, turn.resources)));
+                    *state = lend(self.large.take(&call, collective, roster), buffers, turn);
                     continue;
                 }
                 State::Lent(transfer) => {
-                    take_openings(transfer, &call, roster)?;
+                    turn.slices = slices.filter(|slices| slices.ticket == ticket);
+                    large::take_stashed(transfer, &call, roster)?;
                     transfer.advance(roster, turn)?
                 }
             };
             if !finished {
+                if turn.needs_caller {
+                    turn.resources.tickets.rouse(ticket);
+                }
                 break;
             }
             turn.moved = true;
-            match self.queue.pop_front().map(|first| (first.ticket, first.state)) {
-                Some((ticket, State::Owned(buffers, _))) => {
-                    // The first call of all is the one that ends the join.
-                    if !mem::replace(&mut roster.surveyed, true) {
-                        roster.recovers = roster.planner.agree(&buffers[1]);
-                    }
-                    turn.resources
-                        .tickets
-                        .finish(ticket, Outcome { buffers: Some(buffers), ..Outcome::default() });
-                }
-                Some((ticket, State::Lent(transfer))) => {
-                    turn.resources.tickets.finish_with(ticket, None, transfer.into_loans())
-                }
-                None => {}
-            }
+            self.finish_first(roster, turn.resources);
         }
         Ok(())
+    }
+
+    fn finish_first(&mut self, roster: &mut Roster, resources: &mut Resources) {
+        let Some(Queued { call, collective, ticket, state, .. }) = self.queue.pop_front() else {
+            return;
+        };
+        let buffers = match state {
+            State::Owned(buffers, _) => buffers,
+            State::Lent(mut transfer) => {
+                let mut buffers = Default::default();
+                transfer.swap(&mut buffers);
+                // An exchange's plan follows from what the boxes hold.
+                if collective.kind != Kind::Exchange {
+                    self.large.keep(&call, &collective, transfer);
+                }
+                buffers
+            }
+        };
+        // The first call of all is the one that ends the join.
+        if !mem::replace(&mut roster.surveyed, true) {
+            roster.recovers = roster.planner.agree(&buffers[1]);
+        }
+        resources.tickets.finish(ticket, Outcome { buffers: Some(buffers), ..Outcome::default() });
     }
 
     pub(super) fn on_pending(
@@ -252,37 +260,23 @@ impl Collectives {
     }
 }
 
-/// Hands the transfer the peers' openings, which may have come before it began.
-fn take_openings(transfer: &mut Transfer, call: &Call, roster: &mut Roster) -> Result<(), Error> {
-    for index in 0..transfer.edge_count() {
-        let Some(from) = transfer.unopened_by_peer(index) else { continue };
-        let lane = &mut roster.members[from.index()].calls;
-        let Some(message) = lane.front() else { continue };
-        match Open::parse(message) {
-            Some((open, _)) if open.call == *call => transfer.on_open(from, open)?,
-            _ => return Err(small::unexpected(message, *call, roster.rank, from)),
-        }
-        lane.pop();
-    }
-    Ok(())
-}
-
 impl Operands<'_> {
     #[inline]
     pub(super) fn as_slices(&mut self) -> (&[u8], &mut [u8]) {
         match self {
-            Self::Slices(input, output) => (input, output),
+            Self::Slices(input, output) | Self::Borrowed(input, output) => (input, output),
             Self::Buffers(input, output) => (input, output),
         }
     }
 
     #[inline(never)]
-    fn into_buffers(self, resources: &Resources) -> Result<[Buffer; 2], Error> {
+    fn take_buffers(&mut self, resources: &Resources) -> Result<[Buffer; 2], Error> {
         Ok(match self {
             Self::Slices(input, output) => {
                 [resources.pool.copy_of(input)?, resources.pool.copy_of(output)?]
             }
-            Self::Buffers(input, output) => [mem::take(input), mem::take(output)],
+            Self::Borrowed(..) => Default::default(),
+            Self::Buffers(input, output) => [mem::take(*input), mem::take(*output)],
         })
     }
 }

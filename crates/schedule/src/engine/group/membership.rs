@@ -219,6 +219,7 @@ impl Group {
             Life::Running if self.forming.is_some() && self.roster.surveyed => {
                 self.fail(left, peers, resources)
             }
+            Life::Running if !self.roster.spares.are_idle() => return false,
             Life::Running if self.collectives.is_idle() && self.streams.is_idle(&self.roster) => {
                 self.collectives.abort(&left, &mut self.roster, peers, resources);
                 self.streams.abort(&left, &mut self.roster, peers, resources);
@@ -247,6 +248,7 @@ impl Group {
                 return true;
             }
         }
+        self.roster.spares.tick();
         if let Some(stuck) = &mut self.leaving {
             *stuck += elapsed;
             if *stuck >= resources.settings.heartbeat_timeout {

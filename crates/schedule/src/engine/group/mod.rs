@@ -15,7 +15,7 @@ use super::observe::{Traffic, Watch};
 use super::peers::Peers;
 use super::recovery::{Forming, Lineage, Recovery};
 use super::stream::Streams;
-use super::transfer::Transfer;
+use super::transfer::{Slices, Transfer};
 use super::{Error, Resources};
 use crate::plan::Rank;
 
@@ -55,6 +55,10 @@ pub(super) struct Turn<'a> {
     pub(super) moved: bool,
     /// Whether something waits for a link or for its allowance, which no message will announce.
     pub(super) again: bool,
+    /// What a call that borrows has been resumed with.
+    pub(super) slices: Option<&'a Slices<'a>>,
+    /// Whether such a call could go on if it were.
+    pub(super) needs_caller: bool,
 }
 
 impl Group {
@@ -111,9 +115,15 @@ impl Group {
             Notice::TAG => {
                 let notice = parse::<Notice>(from, message)?.0;
                 member.tally.received(Traffic::block(notice.bytes as usize));
+                let follows_opening =
+                    notice.key.sender().is_none() && member.calls.front().is_some();
+                let taken = match follows_opening {
+                    true => member.calls.stash(from, message),
+                    false => self.transfer(notice.key).ok_or_else(stray)?.on_notice(from, notice),
+                };
                 // A block that is written takes no turn here, and is progress all the same.
                 self.note_progress();
-                self.transfer(notice.key).ok_or_else(stray)?.on_notice(from, notice)
+                taken
             }
             // The transfer may have sent its last partial, and ended.
             Folded::TAG => self

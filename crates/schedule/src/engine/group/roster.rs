@@ -8,6 +8,7 @@ use crate::engine::message::{Control, Hello};
 use crate::engine::observe::Tally;
 use crate::engine::peers::{Dial, Peers};
 use crate::engine::recovery::{Origin, Suspicions};
+use crate::engine::transfer::Spares;
 use crate::engine::{Error, GroupName, Planner, collective, stream};
 use crate::plan::Rank;
 
@@ -41,6 +42,7 @@ pub(in crate::engine) struct Roster {
     pub(in crate::engine) rank: Rank,
     pub(in crate::engine) members: Vec<Member>,
     pub(in crate::engine) planner: Planner,
+    pub(in crate::engine) spares: Spares,
     /// How long the other members still have to join. `None` once all have.
     pub(in crate::engine) joining: Option<Duration>,
     /// Whether the call that shows that all have joined has ended.

@@ -69,7 +69,8 @@ pub(super) struct Streams {
     sender: Sender,
     pub(super) receiver: Receiver,
     /// Oldest first, which is also their priority.
-    transfers: Vec<Transfer>,
+    #[expect(clippy::vec_box, reason = "they are large, and leave from the front")]
+    transfers: Vec<Box<Transfer>>,
     /// Openings of transfers that this member has yet to start.
     early: BTreeMap<Key, Vec<(Rank, Open)>>,
     /// What the members brought from earlier generations.
@@ -96,7 +97,7 @@ impl Streams {
     }
 
     pub(super) fn transfer(&mut self, key: Key) -> Option<&mut Transfer> {
-        self.transfers.iter_mut().find(|transfer| transfer.key() == key)
+        self.transfers.iter_mut().map(Box::as_mut).find(|transfer| transfer.key() == key)
     }
 
     pub(super) fn on_open(&mut self, from: Rank, open: Open) -> Result<(), Error> {
@@ -138,18 +139,17 @@ impl Streams {
         };
         let key = Key::message(root, post.id);
         let job = Job {
-            key,
-            call: Call::zeroed(),
             plan,
             kernel: BROADCAST.kernel,
             layout,
             starts: [0; 2],
+            touched_bytes: post.len as usize,
             in_place: false,
             starts_full,
             sends_direct: starts_full && only.is_some(),
         };
-        let mut transfer =
-            Transfer::new(job, [Buffer::default().into(), output], roster, resources);
+        let mut transfer = Transfer::new(job, [Buffer::default().into(), output], roster);
+        transfer.start(key, Call::zeroed(), false, resources);
         held.into_iter().flatten().for_each(|block| transfer.hold(block));
         self.transfers.push(transfer);
         self.early

@@ -1,23 +1,25 @@
 //! What one transfer has to do with one peer.
 
 use std::collections::VecDeque;
+use std::mem;
 
 use verbcast_fabric::{Access, Grant, Link, Loan};
 
+use super::peers_in;
 use crate::engine::Error;
 use crate::engine::message::{NO_GRANT, Open};
-use crate::plan::Rank;
+use crate::plan::{Place, Plan, Rank, Step};
 
 /// A stage holds at least this many partials, and those of this many more rounds than the plan needs.
-pub(super) const STAGE_BLOCKS: u64 = 4;
-pub(super) const SPARE_ROUNDS: u64 = 2;
+const STAGE_BLOCKS: u64 = 4;
+const SPARE_ROUNDS: u64 = 2;
 
 /// How a block travels. The sender chooses, and says so in its notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::engine) enum Via {
+pub(super) enum Via {
     /// A result, written into the receiver's output.
     Written,
-    /// A result, for the receiver to copy from the sender's output.
+    /// A result, for the receiver to copy from the sender's output, or from a parcel.
     Fetched,
     /// A partial, written into the receiver's stage.
     Staged,
@@ -42,27 +44,38 @@ impl Due {
     }
 }
 
+/// What the plan says of an edge.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Planned {
+    pub(super) to_send: Due,
+    to_hear: Due,
+    /// Whether a result to send is the output as it is.
+    relays: bool,
+    /// Whether a partial to send is the input as it is, and whether one is anything else.
+    passes_input: bool,
+    computes_partials: bool,
+    /// How many blocks a stage holds. To find that: the last round with a fold, and how many.
+    pub(super) stage_blocks: u64,
+    last_round: (u64, u64),
+}
+
 #[derive(Default)]
 pub(super) struct Edge {
     pub(super) rank: Rank,
+    pub(super) planned: Planned,
     pub(super) to_send: Due,
     pub(super) to_hear: Due,
-    /// Whether a partial to send is anything but the plain input.
-    pub(super) computes_partials: bool,
     /// What this end granted, once it has opened the edge.
     pub(super) mine: Option<Open>,
     /// What the peer granted, less what has been released.
     pub(super) theirs: Option<Open>,
     /// Partials that are ready to be folded, in order.
     pub(super) partials: VecDeque<(u64, Via)>,
-    /// Results that are yet to be copied from the peer.
-    pub(super) fetches: VecDeque<u64>,
+    /// Results that are yet to be copied from the peer, each with its parcel if it has one.
+    pub(super) fetches: VecDeque<(u64, Grant)>,
     /// Where the peer's staged partials land, and how many of them have been folded.
     pub(super) stage: Option<Loan>,
     pub(super) stage_folded: u64,
-    /// How many blocks that stage holds. To find that: the last round with a fold, and how many.
-    pub(super) stage_blocks: u64,
-    pub(super) last_round: (u64, u64),
     /// The peer's stage, how many partials were sent there, and how many of those it has folded.
     pub(super) their_stage: Option<Grant>,
     pub(super) their_stage_blocks: u64,
@@ -73,31 +86,103 @@ pub(super) struct Edge {
 }
 
 impl Edge {
+    /// The edges of a plan, sorted by rank.
+    pub(super) fn all_of(plan: &dyn Plan, step: &mut Step) -> Vec<Self> {
+        fn to(edges: &mut Vec<Edge>, rank: Rank) -> &mut Planned {
+            let index = edges.binary_search_by_key(&rank, |edge| edge.rank).unwrap_or_else(|at| {
+                edges.insert(at, Edge { rank, ..Edge::default() });
+                at
+            });
+            &mut edges[index].planned
+        }
+        let (mut cursor, mut edges, lead) = (0, Vec::new(), plan.lead());
+        while plan.next(&mut cursor, step) {
+            if let Some(rank) = step.result_from() {
+                to(&mut edges, rank).to_hear.results += 1;
+                continue;
+            }
+            for rank in peers_in(&step.sources) {
+                let edge = to(&mut edges, rank);
+                let (round, folds) = &mut edge.last_round;
+                *folds = 1 + if mem::replace(round, step.round) == step.round { *folds } else { 0 };
+                let wanted = if lead == 0 { 0 } else { *folds * (lead + SPARE_ROUNDS) };
+                edge.stage_blocks = edge.stage_blocks.max(wanted).max(STAGE_BLOCKS);
+                edge.to_hear.partials += 1;
+            }
+            for rank in peers_in(&step.sinks) {
+                let edge = to(&mut edges, rank);
+                if step.sends_result() {
+                    edge.to_send.results += 1;
+                    edge.relays |= step.sources == [Place::Output];
+                } else {
+                    edge.to_send.partials += 1;
+                    edge.passes_input |= step.sources == [Place::Input];
+                    edge.computes_partials |= step.sources != [Place::Input];
+                }
+            }
+        }
+        for Self { planned, .. } in &mut edges {
+            planned.stage_blocks = planned.stage_blocks.min(planned.to_hear.partials);
+        }
+        edges
+    }
+
+    pub(super) fn start(&mut self) {
+        (self.to_send, self.to_hear) = (self.planned.to_send, self.planned.to_hear);
+        (self.mine, self.theirs, self.their_stage) = (None, None, None);
+        (self.stage_folded, self.their_stage_blocks, self.staged, self.staged_folded) =
+            (0, 0, 0, 0);
+    }
+
     /// Grants what the peer needs of `[input, output]`, and completes `open` with it.
     pub(super) fn open(
         &mut self,
-        mut open: Open,
+        open: &mut Open,
         [input, output]: [&Loan; 2],
         link: &mut Link,
-    ) -> Result<Open, Error> {
-        if self.to_hear.results != 0 {
+    ) -> Result<(), Error> {
+        // Where a peer on this host cannot map the output, this end copies all results itself.
+        if self.to_hear.results != 0 && (!link.maps() || link.shares(output)) {
             open.write = link.grant(output, Access::Write)?;
         }
-        if self.to_send.results != 0 && link.shares(output) {
+        if self.planned.relays && link.shares(output) {
             open.read_output = link.grant(output, Access::Read)?;
         }
-        if self.to_send.partials != 0 && link.shares(input) {
+        if self.planned.passes_input && link.shares(input) {
             open.read_input = link.grant(input, Access::Read)?;
         }
         open.stages = (self.to_send.partials != 0
-            && (self.computes_partials || open.read_input == NO_GRANT))
+            && (self.planned.computes_partials || open.read_input == NO_GRANT))
             .into();
-        Ok(*self.mine.insert(open))
+        self.mine = Some(*open);
+        Ok(())
+    }
+
+    /// How many blocks have been sent.
+    pub(super) fn sent(&self) -> u64 {
+        let (all, left) = (self.planned.to_send, self.to_send);
+        all.results - left.results + all.partials - left.partials
     }
 
     /// Whether the peer still has a part to play.
     pub(super) fn needs_peer(&self) -> bool {
-        self.to_send.any() || self.to_hear.any()
+        self.to_send.any() || self.to_hear.any() || self.theirs.is_none()
+    }
+
+    /// Whether each of [`Open::grants`] has served its purpose.
+    fn served(&self) -> [bool; 3] {
+        [
+            self.to_send.results == 0,
+            self.to_hear.results == 0 && self.fetches.is_empty(),
+            self.to_hear.partials == 0 && self.partials.is_empty(),
+        ]
+    }
+
+    /// Whether [`release`](Self::release) has anything to do.
+    pub(super) fn has_served_grants(&self) -> bool {
+        let grants = self.theirs.as_ref().map_or([NO_GRANT; 3], Open::grants);
+        (self.their_stage.is_some() && self.to_send.partials == 0)
+            || grants.into_iter().zip(self.served()).any(|(it, served)| served && it != NO_GRANT)
     }
 
     /// Releases each of the peer's grants that has served its purpose, or all of them.
@@ -106,15 +191,14 @@ impl Edge {
         if let Some(stage) = self.their_stage.take_if(|_| all || self.to_send.partials == 0) {
             link.release(stage);
         }
-        let Some(theirs) = &mut self.theirs else { return };
-        let grants = [
-            (&mut theirs.write, self.to_send.results == 0),
-            (&mut theirs.read_output, self.to_hear.results == 0 && self.fetches.is_empty()),
-            (&mut theirs.read_input, self.to_hear.partials == 0 && self.partials.is_empty()),
-        ];
-        for (grant, served) in grants {
+        if all {
+            self.fetches.drain(..).for_each(|(_, parcel)| link.release(parcel));
+        }
+        let served = self.served();
+        let Some(Open { write, read_output, read_input, .. }) = &mut self.theirs else { return };
+        for (grant, served) in [write, read_output, read_input].into_iter().zip(served) {
             if (all || served) && *grant != NO_GRANT {
-                link.release(std::mem::replace(grant, NO_GRANT));
+                link.release(mem::replace(grant, NO_GRANT));
             }
         }
     }

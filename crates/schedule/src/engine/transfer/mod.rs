@@ -6,6 +6,9 @@
 
 mod awaited;
 mod edge;
+mod inbound;
+mod memory;
+mod route;
 mod step;
 
 use std::collections::VecDeque;
@@ -13,13 +16,14 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub(super) use edge::Via;
-use edge::{Edge, SPARE_ROUNDS, STAGE_BLOCKS};
-use verbcast_fabric::{Access, Frozen, Loan, Sink, Source, Stores};
+use bytemuck::Zeroable;
+use edge::{Edge, Via};
+pub(super) use memory::{Slices, Spares};
+use verbcast_fabric::{Access, Buffer, Frozen, Loan, Stores};
 
 use super::collective::{Call, Kernel};
 use super::group::{Roster, Turn};
-use super::message::{Fixed, Key, NO_GRANT, Notice, Open, Stage};
+use super::message::{Fixed, Key, NO_GRANT, Open, Stage};
 use super::peers::Peers;
 use super::recovery::MAX_RUNS;
 use super::{Error, Resources};
@@ -30,13 +34,13 @@ const PACED_STEP_S: f64 = 200e-6;
 
 /// What a transfer is to do.
 pub(super) struct Job {
-    pub(super) key: Key,
-    pub(super) call: Call,
     pub(super) plan: Box<dyn Plan>,
     pub(super) kernel: Kernel,
     pub(super) layout: Layout,
     /// Where in the vector the input and the output start.
     pub(super) starts: [usize; 2],
+    /// How much memory it touches at a member.
+    pub(super) touched_bytes: usize,
     /// Whether the output serves as the input too.
     pub(super) in_place: bool,
     /// Whether the output holds the payload from the start.
@@ -45,11 +49,20 @@ pub(super) struct Job {
     pub(super) sends_direct: bool,
 }
 
+/// Once it is over, it can do its job again on other memory, with nothing to plan or allocate.
 pub(super) struct Transfer {
     job: Job,
+    stores: Stores,
+    paced: bool,
+    key: Key,
+    call: Call,
     /// Input and output.
     loans: [Loan; 2],
+    /// Whether those are empty, and the caller has slices instead.
+    borrows: bool,
     scratch: Option<Loan>,
+    /// Pooled blocks for peers to copy from, the newest last.
+    parcels: Vec<Loan>,
     /// Sorted by rank.
     edges: Vec<Edge>,
     cursor: u64,
@@ -66,131 +79,66 @@ pub(super) struct Transfer {
     missing: u64,
     /// How many peers get results from this member.
     receivers: u64,
-    _running: Arc<()>,
+    running: Option<Arc<()>>,
 }
 
 impl Transfer {
-    pub(super) fn new(job: Job, loans: [Loan; 2], roster: &Roster, resources: &Resources) -> Self {
-        let Cost { byte_s, cores, .. } = roster.planner.cost;
-        let paced = cores.is_none() && byte_s * job.layout.block_bytes() as f64 >= PACED_STEP_S;
-        let (mut cursor, mut step, mut edges, mut missing) = (0, Step::default(), Vec::new(), 0);
-        let lead = job.plan.lead();
-        while job.plan.next(&mut cursor, &mut step) {
-            if let Some(rank) = step.result_from() {
-                edge_to(&mut edges, rank).to_hear.results += 1;
-                missing += 1;
-                continue;
-            }
-            for rank in peers_in(&step.sources) {
-                let edge = edge_to(&mut edges, rank);
-                let (round, folds) = &mut edge.last_round;
-                *folds = 1 + if mem::replace(round, step.round) == step.round { *folds } else { 0 };
-                let wanted = if lead == 0 { 0 } else { *folds * (lead + SPARE_ROUNDS) };
-                edge.stage_blocks = edge.stage_blocks.max(wanted).max(STAGE_BLOCKS);
-                edge.to_hear.partials += 1;
-            }
-            for rank in peers_in(&step.sinks) {
-                let edge = edge_to(&mut edges, rank);
-                if step.sends_result() {
-                    edge.to_send.results += 1;
-                } else {
-                    edge.to_send.partials += 1;
-                    edge.computes_partials |= step.sources != [Place::Input];
-                }
-            }
-        }
-        edges
-            .iter_mut()
-            .for_each(|edge| edge.stage_blocks = edge.stage_blocks.min(edge.to_hear.partials));
-        let held =
-            vec![0; if job.starts_full { 0 } else { job.layout.blocks().div_ceil(64) as usize }];
-        Self {
+    /// A transfer that is yet to be [started](Self::start).
+    pub(super) fn new(job: Job, loans: [Loan; 2], roster: &Roster) -> Box<Self> {
+        let (Cost { byte_s, cores, .. }, hosts) = (roster.planner.cost, &roster.planner.hosts);
+        let neighbours = hosts.members()[hosts.of(roster.rank) as usize].len();
+        let mut step = Step::default();
+        let edges = Edge::all_of(&*job.plan, &mut step);
+        let words = if job.starts_full { 0 } else { job.layout.blocks().div_ceil(64) as usize };
+        Box::new(Self {
+            stores: Stores::for_work(job.touched_bytes, neighbours),
+            paced: cores.is_none() && byte_s * job.layout.block_bytes() as f64 >= PACED_STEP_S,
             job,
+            key: Key::zeroed(),
+            call: Call::zeroed(),
             loans,
+            borrows: false,
             scratch: None,
-            receivers: edges.iter().filter(|edge| edge.to_send.results != 0).count() as u64,
+            parcels: Vec::new(),
+            receivers: edges.iter().filter(|edge| edge.planned.to_send.results != 0).count() as u64,
             edges,
             cursor: 0,
             step,
             has_step: false,
             late: VecDeque::new(),
             spare: Vec::new(),
-            held,
-            missing,
-            _running: resources.transfers[usize::from(paced)].clone(),
+            held: vec![0; words],
+            missing: 0,
+            running: None,
+        })
+    }
+
+    /// If it `borrows`, it moves only in turns that have the caller's slices, and all of its links
+    /// must map.
+    pub(super) fn start(&mut self, key: Key, call: Call, borrows: bool, resources: &Resources) {
+        (self.key, self.call, self.borrows, self.cursor) = (key, call, borrows, 0);
+        self.edges.iter_mut().for_each(Edge::start);
+        self.missing = self.edges.iter().map(|edge| edge.to_hear.results).sum();
+        // The C library's fill is slow at the dangling address of an empty vector.
+        if !self.held.is_empty() {
+            self.held.fill(0);
+        }
+        self.running = Some(resources.transfers[usize::from(self.paced)].clone());
+    }
+
+    /// Exchanges the input and output, before the transfer starts or after it is over.
+    pub(super) fn swap(&mut self, buffers: &mut [Buffer; 2]) {
+        for (loan, buffer) in self.loans.iter_mut().zip(buffers) {
+            assert!((loan.is_empty() && buffer.is_empty()) || loan.swap(buffer));
         }
     }
 
     pub(super) fn key(&self) -> Key {
-        self.job.key
+        self.key
     }
 
     pub(super) fn sends_direct(&self) -> bool {
         self.job.sends_direct
-    }
-
-    pub(super) fn edge_count(&self) -> usize {
-        self.edges.len()
-    }
-
-    /// The peer of edge `index`, if its opening has yet to come.
-    pub(super) fn unopened_by_peer(&self, index: usize) -> Option<Rank> {
-        self.edges.get(index).filter(|edge| edge.theirs.is_none()).map(|edge| edge.rank)
-    }
-
-    fn edge(&mut self, rank: Rank) -> Result<&mut Edge, Error> {
-        match self.edges.binary_search_by_key(&rank, |edge| edge.rank) {
-            Ok(index) => Ok(&mut self.edges[index]),
-            Err(_) => Err(Error::protocol(rank, "it is not in the plan")),
-        }
-    }
-
-    pub(super) fn on_open(&mut self, from: Rank, open: Open) -> Result<(), Error> {
-        match &mut self.edge(from)?.theirs {
-            Some(_) => return Err(Error::protocol(from, "it opened an edge twice")),
-            unopened => *unopened = Some(open),
-        }
-        Ok(())
-    }
-
-    pub(super) fn on_stage(&mut self, from: Rank, stage: Stage) -> Result<(), Error> {
-        let edge = self.edge(from)?;
-        // The peer's word sizes memory here, so it counts for no more than will be sent.
-        edge.their_stage_blocks = edge.to_send.partials.min(stage.blocks.into());
-        edge.their_stage = Some(stage.grant);
-        Ok(())
-    }
-
-    pub(super) fn on_folded(&mut self, from: Rank) -> Result<(), Error> {
-        self.edge(from)?.staged_folded += 1;
-        Ok(())
-    }
-
-    pub(super) fn on_notice(&mut self, from: Rank, notice: Notice) -> Result<(), Error> {
-        let unexpected = || Error::protocol(from, "it sent a block that the plan does not have");
-        let inside = notice.block < self.job.layout.blocks();
-        let via = *Via::ALL.get(notice.via as usize).filter(|_| inside).ok_or_else(unexpected)?;
-        let edge = self.edge(from)?;
-        let due = match via {
-            Via::Written | Via::Fetched => &mut edge.to_hear.results,
-            Via::Staged | Via::InPlace => &mut edge.to_hear.partials,
-        };
-        *due = due.checked_sub(1).ok_or_else(unexpected)?;
-        match via {
-            Via::Written => return self.arrived(from, notice.block),
-            Via::Fetched => edge.fetches.push_back(notice.block),
-            Via::Staged | Via::InPlace => edge.partials.push_back((notice.block, via)),
-        }
-        Ok(())
-    }
-
-    fn arrived(&mut self, from: Rank, block: u64) -> Result<(), Error> {
-        if self.holds(block) {
-            return Err(Error::protocol(from, "it sent a block twice"));
-        }
-        self.hold(block);
-        self.missing -= 1;
-        Ok(())
     }
 
     fn holds(&self, block: u64) -> bool {
@@ -217,36 +165,6 @@ impl Transfer {
         }
     }
 
-    /// A block's bytes in memory that holds the vector from `start` on. If that memory lacks the
-    /// block, the range is one that no memory has.
-    fn range(&self, block: u64, start: usize) -> Range<usize> {
-        let Range { start: first, end } = self.job.layout.block(block);
-        let end = first + self.job.plan.sent_bytes(block).min(end - first);
-        first.wrapping_sub(start)..end.wrapping_sub(start)
-    }
-
-    /// The memory of a local place, and where in the vector it starts.
-    fn loan(&self, place: Place) -> Option<(&Loan, usize)> {
-        match place {
-            Place::Input => Some((&self.loans[usize::from(self.job.in_place)], self.job.starts[0])),
-            Place::Output => Some((&self.loans[1], self.job.starts[1])),
-            Place::Scratch => Some((self.scratch.as_ref()?, 0)),
-            Place::Peer(_) => None,
-        }
-    }
-
-    fn source(&self, place: Place, block: u64) -> Option<Source<'_>> {
-        self.loan(place).and_then(|(loan, start)| loan.source(self.range(block, start)))
-    }
-
-    fn sink(&self, place: Place, block: u64) -> Option<Sink<'_>> {
-        self.loan(place).and_then(|(loan, start)| loan.sink(self.range(block, start)))
-    }
-
-    fn stores(&self) -> Stores {
-        Stores::for_len(self.job.layout.bytes())
-    }
-
     /// Does what can be done now. Returns whether the transfer is over and its loans are idle.
     pub(super) fn advance(
         &mut self,
@@ -254,87 +172,65 @@ impl Transfer {
         turn: &mut Turn<'_>,
     ) -> Result<bool, Error> {
         self.open_edges(roster, turn)?;
-        let stepped = self.run_steps(roster, turn)?;
-        self.fetch(roster, turn)?;
-        let stepped = stepped || self.run_steps(roster, turn)?;
-        let sequence = self.job.key.sender().is_none().then_some(self.job.key.id);
+        let mut stepped = self.run_steps(roster, turn)?;
+        if self.fetch(roster, turn)? && !stepped {
+            stepped = self.run_steps(roster, turn)?;
+        }
+        let sequence = self.key.sender().is_none().then_some(self.key.id);
+        let mut done = stepped && self.missing == 0;
         for edge in &mut self.edges {
-            if let Some(link) = roster.granting(edge.rank, turn.peers) {
+            if edge.has_served_grants()
+                && let Some(link) = roster.granting(edge.rank, turn.peers)
+            {
                 edge.release(false, link);
             }
             if edge.needs_peer() {
+                done = false;
                 roster.await_member(edge.rank, sequence, turn.peers)?;
             }
         }
-        let idle = stepped && self.missing == 0 && self.loans.iter().all(Loan::is_idle);
+        let over = done && self.loans.iter().all(Loan::is_idle);
         // Links take releases in by themselves, so no message will say that the loans are free.
-        turn.again |= !idle && self.missing == 0;
-        Ok(idle)
+        turn.again |= !over && self.missing == 0;
+        if over {
+            (self.running, self.scratch) = (None, None);
+            let stages = self.edges.iter_mut().flat_map(|it| [it.stage.take(), it.outgoing.take()]);
+            stages.flatten().chain(self.parcels.drain(..)).for_each(|it| roster.spares.give(it));
+        }
+        Ok(over)
     }
 
     fn open_edges(&mut self, roster: &mut Roster, turn: &mut Turn<'_>) -> Result<(), Error> {
-        let Job { key, call, layout, starts, in_place, .. } = self.job;
-        let loans = [&self.loans[usize::from(in_place)], &self.loans[1]];
+        let Job { layout, starts, in_place, .. } = &self.job;
+        let (key, loans) = (self.key, [&self.loans[usize::from(*in_place)], &self.loans[1]]);
         for edge in &mut self.edges {
             if edge.mine.is_none()
                 && roster.reach(edge.rank, turn.peers)?
                 && let Some(link) = roster.sending(edge.rank, turn.peers)
             {
-                let bare = Open {
+                let mut open = Open {
                     key,
-                    call,
+                    call: self.call,
                     write: NO_GRANT,
                     read_output: NO_GRANT,
                     read_input: NO_GRANT,
                     stages: 0,
-                    starts: starts.map(|start| start as u64),
+                    starts: [starts[0] as u64, starts[1] as u64],
                 };
-                edge.open(bare, loans, link)?.send(link, roster.channel, 0);
+                edge.open(&mut open, loans, link)?;
+                open.send(link, roster.channel, 0);
                 turn.moved = true;
             }
             if edge.stage.is_none()
-                && edge.theirs.is_some_and(|theirs| theirs.stages != 0)
+                && edge.theirs.as_ref().is_some_and(|theirs| theirs.stages != 0)
                 && let Some(link) = roster.sending(edge.rank, turn.peers)
             {
-                let stage = Loan::from(
-                    turn.resources
-                        .pool
-                        .recycled(edge.stage_blocks as usize * layout.block_bytes())?,
-                );
-                Stage {
-                    key,
-                    grant: link.grant(&stage, Access::Write)?,
-                    blocks: edge.stage_blocks as u32,
-                }
-                .send(link, roster.channel, 0);
+                let blocks = edge.planned.stage_blocks;
+                let len = blocks as usize * layout.block_bytes();
+                let stage = roster.spares.take(len, &turn.resources.pool)?;
+                let grant = link.grant(&stage, Access::Write)?;
+                Stage { key, grant, blocks: blocks as u32 }.send(link, roster.channel, 0);
                 edge.stage = Some(stage);
-            }
-        }
-        Ok(())
-    }
-
-    /// Copies the results that peers have left for this end to copy.
-    fn fetch(&mut self, roster: &Roster, turn: &mut Turn<'_>) -> Result<(), Error> {
-        for index in 0..self.edges.len() {
-            while let Some(&block) = self.edges[index].fetches.front() {
-                if turn.allowance == 0 {
-                    turn.again = true;
-                    return Ok(());
-                }
-                let Edge { rank, theirs, .. } = self.edges[index];
-                let source =
-                    roster.mapping(rank, turn.peers).zip(theirs).and_then(|(link, theirs)| {
-                        link.map(theirs.read_output, self.range(block, theirs.starts[1] as usize))
-                    });
-                let both =
-                    self.sink(Place::Output, block).zip(source).filter(|_| !self.holds(block));
-                let (sink, source) = both.ok_or_else(|| {
-                    Error::protocol(rank, "it offered a block that cannot be copied")
-                })?;
-                sink.store_from(source, self.stores());
-                (turn.allowance, turn.moved) = (turn.allowance.saturating_sub(source.len()), true);
-                self.edges[index].fetches.pop_front();
-                self.arrived(rank, block)?;
             }
         }
         Ok(())
@@ -351,12 +247,13 @@ impl Transfer {
 
     /// Stops, and releases the peers' grants. That follows all writes made so far, so it is the
     /// marker up to which a surviving link drains.
-    pub(super) fn abort(mut self, roster: &Roster, peers: &mut Peers) -> [Loan; 2] {
+    pub(super) fn abort(mut self, roster: &mut Roster, peers: &mut Peers) -> [Loan; 2] {
         for edge in &mut self.edges {
             if let Some(link) = roster.granting(edge.rank, peers) {
                 edge.release(true, link);
             }
         }
+        mem::take(&mut self.parcels).into_iter().for_each(|parcel| roster.spares.give(parcel));
         self.loans
     }
 }
@@ -366,12 +263,4 @@ fn peers_in(places: &[Place]) -> impl Iterator<Item = Rank> {
         Place::Peer(rank) => Some(*rank),
         _ => None,
     })
-}
-
-fn edge_to(edges: &mut Vec<Edge>, rank: Rank) -> &mut Edge {
-    let index = edges.binary_search_by_key(&rank, |edge| edge.rank).unwrap_or_else(|index| {
-        edges.insert(index, Edge { rank, ..Edge::default() });
-        index
-    });
-    &mut edges[index]
 }

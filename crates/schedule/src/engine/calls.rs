@@ -1,0 +1,102 @@
+//! Starting a collective, and seeing it through while its caller is at hand.
+
+use super::group::Group;
+use super::transfer::Slices;
+use super::{
+    Collective, Engine, Error, GROUP_TURN_BYTES, GroupId, Kind, Operands, Ticket, group_mut,
+};
+
+impl Engine {
+    /// Starts a collective. A small one runs inline, and so does one of up to 1 MiB within a host,
+    /// looking at the links up to `spins` times before it is queued. Returns `None` if it is complete. On an error the operands are not taken.
+    ///
+    /// The whole path is inlined, and the error boxed, so that the call and its result stay in
+    /// registers: copying them through the stack costs more than all the rest.
+    #[inline(always)]
+    pub fn start(
+        &mut self,
+        id: GroupId,
+        collective: &Collective,
+        mut operands: Operands<'_>,
+        spins: u32,
+    ) -> Result<Option<Ticket>, Box<Error>> {
+        let group = group_mut(&mut self.groups, id)?;
+        let ((input, output), roster) = (operands.as_slices(), &group.roster);
+        group.check_running()?;
+        roster.check_rank(collective.root)?;
+        collective.check(roster.rank, roster.len(), [input.len(), output.len()])?;
+        roster.planner.tuning.check_len(collective.len)?;
+        let (peers, resources) = (&mut self.peers, &mut self.resources);
+        match group.collectives.start(
+            collective,
+            &mut operands,
+            spins,
+            &mut group.roster,
+            peers,
+            resources,
+        ) {
+            Ok(None) => Ok(None),
+            Ok(Some(ticket)) => {
+                let fits = !collective.is_small() && collective.len <= GROUP_TURN_BYTES;
+                Ok(self.see_through(id.index, ticket, operands, if fits { spins } else { 0 }))
+            }
+            Err(error) => Err(self.fail(id.index, error).into()),
+        }
+    }
+
+    /// Gives a call that has been queued its first turn, and more while the `spins` last. If it
+    /// has succeeded by then, it needs no ticket.
+    #[inline(never)]
+    fn see_through(
+        &mut self,
+        index: usize,
+        ticket: usize,
+        mut operands: Operands<'_>,
+        spins: u32,
+    ) -> Option<Ticket> {
+        let stays = spins != 0
+            && self.groups[index].roster.planner.is_in_memory()
+            && !matches!(operands, Operands::Slices(..));
+        let slices = match &mut operands {
+            Operands::Borrowed(input, output) => {
+                Some(Slices { ticket, input: (*input).into(), output: (*output).into() })
+            }
+            _ => None,
+        };
+        self.run_now_with(index, slices.as_ref());
+        if !stays {
+            return Some(Ticket(ticket));
+        }
+        let mut looks = 0..spins;
+        while self.resources.tickets.is_pending(ticket) && looks.any(|_| self.peers.look()) {
+            self.turn_with(slices.as_ref());
+        }
+        let Some([input, output]) = self.resources.tickets.take_success(ticket) else {
+            return Some(Ticket(ticket));
+        };
+        if let Operands::Buffers(input_place, output_place) = operands {
+            (*input_place, *output_place) = (input, output);
+        }
+        None
+    }
+
+    /// Whether a large collective gains by [borrowed](Operands::Borrowed) operands. That takes links
+    /// that map. A root with several receivers does better to copy its vector once for all of them.
+    pub fn can_borrow(&mut self, id: GroupId, collective: &Collective) -> bool {
+        group_mut(&mut self.groups, id).is_ok_and(|Group { roster, .. }| {
+            let feeds_many = collective.starts_full(roster.rank) && roster.len() > 2;
+            let is_planned = !collective.is_small() && collective.kind != Kind::Exchange;
+            roster.planner.is_in_memory() && is_planned && !feeds_many
+        })
+    }
+
+    /// Moves the collective of `ticket` on, with the operands that it borrows. Its waker is woken
+    /// whenever this is needed. The next [`turn`](Self::turn) says whether anything has moved.
+    pub fn resume(&mut self, id: GroupId, ticket: &Ticket, input: &[u8], output: &mut [u8]) {
+        // A group that is being left still finishes its calls.
+        if self.groups.get(id.index).is_some_and(|group| group.serial == id.serial) {
+            let slices = Slices { ticket: ticket.0, input: input.into(), output: output.into() };
+            self.has_resumed |= self.run_now_with(id.index, Some(&slices));
+        }
+    }
+}

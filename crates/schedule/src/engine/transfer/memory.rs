@@ -1,0 +1,134 @@
+//! Where a transfer's blocks lie at this member: in its loans or its caller's slices, and in
+//! working memory from the pool.
+
+use std::mem;
+use std::ops::Range;
+
+use verbcast_fabric::{Loan, Pool, Sink, Source};
+
+use super::Transfer;
+use crate::engine::Error;
+use crate::engine::group::Turn;
+use crate::plan::Place;
+
+/// With this many spares and none that fits, the idle ones go back to the pool.
+const SPARES: usize = 8;
+
+/// The input and output of a call that borrows them, for the length of one turn.
+pub(in crate::engine) struct Slices<'a> {
+    pub(in crate::engine) ticket: usize,
+    pub(in crate::engine) input: Source<'a>,
+    pub(in crate::engine) output: Sink<'a>,
+}
+
+/// A group's stages and parcels between transfers. Peers may still be copying from parcels.
+#[derive(Default)]
+pub(in crate::engine) struct Spares {
+    loans: Vec<Loan>,
+    /// Whether one has been asked for since the last tick.
+    wanted: bool,
+}
+
+impl Spares {
+    pub(super) fn take(&mut self, len: usize, pool: &Pool) -> Result<Loan, Error> {
+        self.wanted = true;
+        if let Some(index) = self.loans.iter().rposition(|it| it.len() == len && it.is_idle()) {
+            return Ok(self.loans.swap_remove(index));
+        }
+        if self.loans.len() >= SPARES {
+            self.loans.retain(|loan| !loan.is_idle());
+        }
+        Ok(pool.recycled(len)?.into())
+    }
+
+    pub(super) fn give(&mut self, loan: Loan) {
+        self.loans.push(loan);
+    }
+
+    /// Whether no peer needs any of them.
+    pub(in crate::engine) fn are_idle(&self) -> bool {
+        self.loans.iter().all(Loan::is_idle)
+    }
+
+    /// A group that has stopped using its spares gives them back.
+    pub(in crate::engine) fn tick(&mut self) {
+        if !mem::take(&mut self.wanted) {
+            self.loans.retain(|loan| !loan.is_idle());
+        }
+    }
+}
+
+impl Transfer {
+    /// Whether a block can be copied or folded in this turn. If not, arranges for another.
+    pub(super) fn may_work(&self, turn: &mut Turn<'_>) -> bool {
+        let lacks_slices = self.borrows && turn.slices.is_none();
+        turn.needs_caller |= lacks_slices;
+        turn.again |= turn.allowance == 0;
+        !lacks_slices && turn.allowance != 0
+    }
+
+    /// A block's bytes in memory that holds the vector from `start` on. If that memory lacks the
+    /// block, the range is one that no memory has.
+    #[inline]
+    pub(super) fn range(&self, block: u64, start: usize) -> Range<usize> {
+        self.front_of(block, start, self.job.plan.used_bytes(block)[0])
+    }
+
+    /// Like [`range`](Self::range), for a block that this member receives.
+    pub(super) fn received_range(&self, block: u64, start: usize) -> Range<usize> {
+        self.front_of(block, start, self.job.plan.used_bytes(block)[1])
+    }
+
+    #[inline]
+    fn front_of(&self, block: u64, start: usize, most: usize) -> Range<usize> {
+        let whole = self.job.layout.block(block);
+        let first = whole.start.wrapping_sub(start);
+        first..first.wrapping_add(most.min(whole.len()))
+    }
+
+    /// The loan of a local place, and the block's range there.
+    pub(super) fn lent(&self, place: Place, block: u64) -> Option<(&Loan, Range<usize>)> {
+        let (loan, start) = match place {
+            Place::Input => (&self.loans[usize::from(self.job.in_place)], self.job.starts[0]),
+            Place::Output => (&self.loans[1], self.job.starts[1]),
+            Place::Scratch => (self.scratch.as_ref()?, 0),
+            Place::Peer(_) => return None,
+        };
+        Some((loan, self.range(block, start)))
+    }
+
+    pub(super) fn source<'a>(
+        &'a self,
+        place: Place,
+        block: u64,
+        slices: Option<&Slices<'a>>,
+    ) -> Option<Source<'a>> {
+        let (loan, range) = self.lent(place, block)?;
+        match place {
+            Place::Input if self.borrows && !self.job.in_place => slices?.input.slice(range),
+            Place::Input | Place::Output if self.borrows => slices?.output.source().slice(range),
+            _ => loan.source(range),
+        }
+    }
+
+    pub(super) fn sink<'a>(
+        &'a self,
+        place: Place,
+        block: u64,
+        slices: Option<&Slices<'a>>,
+    ) -> Option<Sink<'a>> {
+        let (loan, range) = self.lent(place, block)?;
+        match place {
+            Place::Output => self.output(range, slices),
+            _ => loan.sink(range),
+        }
+    }
+
+    pub(super) fn output<'a>(
+        &'a self,
+        range: Range<usize>,
+        slices: Option<&Slices<'a>>,
+    ) -> Option<Sink<'a>> {
+        if self.borrows { slices?.output.slice(range) } else { self.loans[1].sink(range) }
+    }
+}

@@ -1,0 +1,155 @@
+//! How a step's value gets to each of its peers, and the working memory that this takes.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use verbcast_fabric::{Grant, Link, Loan};
+
+use super::{Edge, Transfer, Via, peers_in};
+use crate::engine::Error;
+use crate::engine::group::{Roster, Turn};
+use crate::engine::message::NO_GRANT;
+use crate::plan::Place;
+
+/// How many blocks of a collective a peer is told of before it has begun, and so has to stash.
+const EARLY_BLOCKS: u64 = 16;
+/// How many parcels of one transfer may wait to be copied.
+const PARCELS: usize = 4;
+
+pub(super) struct Route {
+    pub(super) edge: usize,
+    pub(super) via: Via,
+    pub(super) carrier: Carrier,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Carrier {
+    /// The peer reads it where it is.
+    Peer,
+    /// The fold stores it into a parcel, and the peer reads it there.
+    Parcel,
+    /// The fold stores it into the peer's mapped memory.
+    Fold(Grant, usize),
+    /// The link writes it, after the fold.
+    Link(Grant, usize, Origin),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    /// The transfer's own memory.
+    Local(Place),
+    /// The edge's outgoing stage, at the same offset as in the peer's.
+    Outgoing,
+}
+
+impl Route {
+    /// Whether it carries a result that this member does not keep, and no mapping takes.
+    pub(super) fn needs_scratch(&self) -> bool {
+        matches!(self.carrier, Carrier::Link(.., Origin::Local(Place::Scratch)))
+    }
+
+    pub(super) fn needs_parcel(&self) -> bool {
+        self.carrier == Carrier::Parcel
+    }
+}
+
+pub(super) type Routes = SmallVec<[Route; 2]>;
+
+impl Transfer {
+    /// Where the `count`th staged partial of an edge lies in a stage of so many `blocks`.
+    pub(super) fn stage_range(&self, count: u64, blocks: u64) -> Range<usize> {
+        let start = (count % blocks) as usize * self.job.layout.block_bytes();
+        start..start + self.range(self.step.block, 0).len()
+    }
+
+    /// Chooses the routes, or returns `false` if a sink is not ready.
+    pub(super) fn route(&self, routes: &mut Routes, roster: &Roster, turn: &mut Turn<'_>) -> bool {
+        for rank in peers_in(&self.step.sinks) {
+            let index = self.index_of(rank);
+            let edge = &self.edges[index];
+            let may_be_early = || self.key.sender().is_none() && edge.sent() < EARLY_BLOCKS;
+            let link = roster.mapping(rank, turn.peers);
+            let Some(link) = link.filter(|_| edge.theirs.is_some() || may_be_early()) else {
+                return false;
+            };
+            let Some((via, carrier)) = self.choose(edge, link) else { return false };
+            let has_parcel =
+                || self.parcels.len() < PARCELS || self.parcels.iter().any(Loan::is_idle);
+            if !link.has_room() || (carrier == Carrier::Parcel && !has_parcel()) {
+                turn.again = true;
+                return false;
+            }
+            routes.push(Route { edge: index, via, carrier });
+        }
+        true
+    }
+
+    /// `None` if the way depends on something that the peer has yet to say.
+    fn choose(&self, edge: &Edge, link: &Link) -> Option<(Via, Carrier)> {
+        let (step, mine, theirs) = (&self.step, edge.mine.as_ref()?, edge.theirs.as_ref());
+        let carrier = |grant, range: Range<usize>, origin| match link.map_mut(grant, range.clone())
+        {
+            Some(_) => Carrier::Fold(grant, range.start),
+            None => Carrier::Link(grant, range.start, origin),
+        };
+        let fetches_all = theirs.is_some_and(|theirs| theirs.write == NO_GRANT);
+        // On mapped links a sender copies as much as each receiver, so all cores are at work.
+        let is_own_part = || (step.block + 1).is_multiple_of(self.receivers + 1) && !fetches_all;
+        Some(match (&step.sources[..], step.sends_result()) {
+            ([Place::Output], _) if mine.read_output != NO_GRANT && !is_own_part() => {
+                (Via::Fetched, Carrier::Peer)
+            }
+            (_, true) if self.borrows || fetches_all => (Via::Fetched, Carrier::Parcel),
+            (sources, true) => {
+                let range = self.range(step.block, theirs?.starts[1] as usize);
+                let kept = match sources {
+                    _ if !step.delivers => Place::Output,
+                    [Place::Input] => Place::Input,
+                    _ => Place::Scratch,
+                };
+                (Via::Written, carrier(theirs?.write, range, Origin::Local(kept)))
+            }
+            ([Place::Input], _) if mine.read_input != NO_GRANT => (Via::InPlace, Carrier::Peer),
+            (sources, _) => {
+                let in_stage = edge.staged.saturating_sub(edge.staged_folded);
+                let stage = edge.their_stage.filter(|_| in_stage < edge.their_stage_blocks)?;
+                let origin = match sources {
+                    [Place::Input] => Origin::Local(Place::Input),
+                    _ => Origin::Outgoing,
+                };
+                let range = self.stage_range(edge.staged, edge.their_stage_blocks);
+                (Via::Staged, carrier(stage, range, origin))
+            }
+        })
+    }
+
+    pub(super) fn provide_memory(
+        &mut self,
+        routes: &Routes,
+        roster: &mut Roster,
+        turn: &Turn<'_>,
+    ) -> Result<(), Error> {
+        let (pool, block_bytes) = (&turn.resources.pool, self.job.layout.block_bytes());
+        if self.scratch.is_none()
+            && (self.step.sinks.contains(&Place::Scratch)
+                || routes.iter().any(Route::needs_scratch))
+        {
+            self.scratch = Some(pool.recycled(self.job.layout.bytes())?.into());
+        }
+        if routes.iter().any(Route::needs_parcel) {
+            let parcel = match self.parcels.iter().position(Loan::is_idle) {
+                Some(index) => self.parcels.remove(index),
+                None => roster.spares.take(block_bytes, pool)?,
+            };
+            self.parcels.push(parcel);
+        }
+        for route in routes {
+            let edge = &mut self.edges[route.edge];
+            if let (Carrier::Link(.., Origin::Outgoing), None) = (&route.carrier, &edge.outgoing) {
+                let len = edge.their_stage_blocks as usize * block_bytes;
+                edge.outgoing = Some(roster.spares.take(len, pool)?);
+            }
+        }
+        Ok(())
+    }
+}
