@@ -117,7 +117,7 @@ def parse() -> argparse.Namespace:
     mode("rxe-hosts", "multicast between SoftRoCE hosts, beside ib_write_bw to one of them", [],
          sizes="8MiB", hosts="4", rate="20mbit", rounds="1")
     mode("copy", "verbcast copy between shaped hosts, beside one rsync for each", [],
-         sizes="256MiB", files="1", hosts="8", rate="200mbit", rounds="1")
+         sizes="192MiB", files="1", hosts="8", rate="200mbit", rounds="1")
     mode("perftest", "SoftRoCE loopback, beside ib_write_bw and ib_write_lat",
          ["write", "latency", "multicast"],
          ops="write,latency,multicast", sizes="", seconds="3", rounds="5")
