@@ -7,6 +7,7 @@
 
 mod file_list;
 mod links;
+mod log;
 mod members;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use std::alloc::System;
 use cap::Cap;
 pub use file_list::FILE_LIST;
 pub use links::{FRAMES, GAUGE, HANDSHAKE, IMMEDIATES, PROOF, SLOTS};
+pub use log::LOG;
 pub use members::{BATCH, KEY_FILE, LAUNCHERS, PMI, RENDEZVOUS, TEXT};
 
 /// A decoder that allocates by a length which it has not checked runs into this, and aborts.

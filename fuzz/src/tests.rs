@@ -38,6 +38,7 @@ properties! {
     immediates IMMEDIATES
     key_file KEY_FILE
     launchers LAUNCHERS
+    log LOG
     pmi PMI
     proof PROOF
     rendezvous RENDEZVOUS
@@ -47,6 +48,11 @@ properties! {
 
 fn sample(decoder: &Decoder) -> String {
     String::from_utf8((decoder.samples)().remove(0)).unwrap()
+}
+
+#[test]
+fn a_log_is_framed_as_its_format_says() {
+    assert_eq!(log::framed(&(LOG.samples)()[1]), log::FIXTURE);
 }
 
 #[test]

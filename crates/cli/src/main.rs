@@ -8,6 +8,7 @@ mod copy;
 #[cfg(feature = "verbs")]
 mod devices;
 mod key;
+mod log;
 mod logging;
 mod manual;
 mod plan;
@@ -37,6 +38,8 @@ enum Command {
     Plan(plan::Args),
     /// Makes the key file that members on several hosts need.
     Key(key::Args),
+    /// Checks a stored replay log, and lists its entries.
+    Log(log::Args),
     /// Runs a program as the members of a group on this host.
     Run(run::Args),
     /// Prints a script that completes this command's arguments in a shell.
@@ -67,6 +70,7 @@ fn main() -> ExitCode {
         Command::Devices(args) => devices::run(&args),
         Command::Plan(args) => plan::run(&args),
         Command::Key(args) => key::run(&args),
+        Command::Log(args) => log::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Completions(args) => manual::completions(&args),
         Command::Man(args) => manual::man(&args),

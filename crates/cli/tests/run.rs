@@ -187,3 +187,29 @@ fn a_missing_program_is_one_message() {
     assert_eq!((output.status.code(), stderr.lines().count()), (Some(1), 1), "{stderr}");
     assert!(stderr.contains("cannot start \"no-such-program\"") && stderr.contains("PATH"));
 }
+
+#[test]
+fn a_killed_member_is_started_again_as_often_as_allowed() {
+    let script = "[ $VERBCAST_RANK = 0 ] || exec sleep 60; read line; echo $line; kill -9 $$";
+    let mut run = Run::new("--members 2 --restarts 2", script);
+    run.child.stdin.take().unwrap().write_all(b"a\nb\nc\nd\n").unwrap();
+    let (status, lines, stderr) = run.end();
+    assert_eq!((status.code(), lines.concat()), (Some(137), "abc".into()));
+    let killed = "verbcast: member 0 ended with signal 9 (SIGKILL)";
+    assert_eq!(stderr, format!("{killed}, and is started again\n").repeat(2) + killed + "\n");
+
+    let (status, lines, _) = Run::new("--members 1 --restarts 2", "echo once; exit 3").end();
+    assert_eq!((status.code(), lines.concat()), (Some(3), "once".into()));
+}
+
+#[test]
+fn spares_are_further_ranks_and_each_makes_up_for_one_death() {
+    for (deaths, code) in [(1, 0), (2, 137)] {
+        let script = format!(
+            "echo $VERBCAST_SIZE $VERBCAST_SPARES; [ $VERBCAST_RANK -ge {deaths} ] || kill -9 $$"
+        );
+        let (status, lines, stderr) = Run::new("--members 2 --spares 1", &script).end();
+        assert_eq!((status.code(), lines), (Some(code), vec!["3 1".to_owned(); 3]));
+        assert!(stderr.contains("which leaves 0 of the spares"), "{stderr}");
+    }
+}

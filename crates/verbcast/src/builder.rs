@@ -145,6 +145,11 @@ settings! {
     /// The longest payload of a message that the node sends or takes. A longer one from a peer
     /// fails the group before any memory is set aside. The default is this machine's memory.
     max_payload: usize = parse_size,
+    /// The most bytes in the log of a [logged](Self::join_logged_job) group. Past it the oldest
+    /// entries go. The default is 1 GiB.
+    log_size: usize = parse_size,
+    /// How many of a [logged](Self::join_logged_job) job's last ranks are spares. The default is 0.
+    spares: usize = FromStr::from_str,
     /// The plan for the broadcasts and multicasts of this node's groups.
     schedule: Schedule = FromStr::from_str,
     /// The block size for payloads above 8 KiB, from 1 byte to 64 MiB. By default it follows from
@@ -186,6 +191,7 @@ impl NodeBuilder {
             join_timeout: self.join_timeout.unwrap_or(default.join_timeout),
             memory_budget: self.memory_budget.unwrap_or(default.memory_budget),
             max_payload: self.max_payload.unwrap_or_else(Pool::longest),
+            log_bytes: self.log_size.unwrap_or(default.log_bytes),
             cores: verbcast_fabric::allowed_cores(),
         };
         Ok((settings, tuning))

@@ -54,6 +54,12 @@ impl GroupOptions {
             (self.schedule.or(Some(tuning.schedule)), self.block_size.or(tuning.block_bytes));
         Self { schedule, block_size, ..self.clone() }
     }
+
+    /// Whether collectives run by these settings as they do by `tuning`.
+    pub(crate) fn keeps(&self, tuning: Tuning) -> bool {
+        let Self { schedule, block_size, .. } = self.or(tuning);
+        (schedule, block_size) == (Some(tuning.schedule), tuning.block_bytes)
+    }
 }
 
 /// One member's view of a group.
@@ -244,8 +250,10 @@ impl Group {
     }
 
     /// Leaves after a barrier, which also tells a member that only sent whether all calls matched.
+    /// A logged group also waits for a member that dies meanwhile to be replaced and catch up.
     pub fn close(self) -> Result<(), Error> {
-        self.barrier()
+        self.barrier()?;
+        self.linger()
     }
 }
 

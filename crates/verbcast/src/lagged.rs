@@ -75,6 +75,9 @@ impl<T: Element, O: Operator<T>> LaggedAllreduce<T, O> {
     /// It is refused, and changes nothing, if the last sweep had a [`result`](Self::result) that
     /// was not read. So no member is more than `lag + 1` contributions ahead of another.
     pub fn contribute(&mut self, values: &[T]) -> Result<(), Error> {
+        if self.follow_checkpoint() {
+            self.result()?;
+        }
         let group = self.group.as_ref().map_err(Error::clone)?;
         if values.len() != self.len {
             return Err(Error::Invalid(format!(
@@ -97,6 +100,7 @@ impl<T: Element, O: Operator<T>> LaggedAllreduce<T, O> {
     ///
     /// After an error, every call gives that error until the next [`reset`](Self::reset).
     pub fn result(&mut self) -> Result<Option<&[T]>, Error> {
+        self.follow_checkpoint();
         if self.running.len() > self.lag
             && self.group.is_ok()
             && let Some(oldest) = self.running.pop_front()
@@ -120,14 +124,34 @@ impl<T: Element, O: Operator<T>> LaggedAllreduce<T, O> {
     /// it. Members that are new to it call [`Group::lagged_allreduce_with`] instead. The call first
     /// waits until the old phase's members have contributed as often as this one, or have left it.
     pub fn reset(&mut self, group: &Group) -> Result<(), Error> {
-        // The old phase's errors end with it.
-        let unread = self.running.drain(..).map(Handle::wait);
-        self.spare.extend(unread.filter_map(|ended| ended.map_or_else(|it| it.buffers, Some)));
-        self.spare.extend(self.result.take());
+        self.gather_buffers();
         // Members that have contributed more often wait for this one to leave the old group.
         self.group = Err(Error::Alone);
         self.group = self.begin(group);
         self.group.as_ref().map(drop).map_err(Error::clone)
+    }
+
+    /// The errors of unread sweeps end here.
+    fn gather_buffers(&mut self) {
+        let unread = self.running.drain(..).map(Handle::wait);
+        self.spare.extend(unread.filter_map(|ended| ended.map_or_else(|it| it.buffers, Some)));
+        self.spare.extend(self.result.take());
+    }
+
+    /// If a logged group has leapt to its checkpoint, takes up the last sweeps before that.
+    fn follow_checkpoint(&mut self) -> bool {
+        let leap = self.group.as_ref().ok().and_then(Group::take_leap);
+        let Some((_, results)) = leap else { return false };
+        self.gather_buffers();
+        for result in results {
+            let Some(mut buffer) = self.spare.pop().filter(|it| it.len() == result.len()) else {
+                self.group = Err(Error::Replay("the log has another lagged allreduce".into()));
+                break;
+            };
+            buffer.copy_from_slice(&result);
+            self.running.push_back(Handle::ready(buffer));
+        }
+        true
     }
 
     fn begin(&mut self, group: &Group) -> Result<Group, Error> {
@@ -139,6 +163,9 @@ impl<T: Element, O: Operator<T>> LaggedAllreduce<T, O> {
         ])?;
         if lag > MAX_LAG {
             return Err(Error::Invalid(format!("the lag is {lag}, and may be at most {MAX_LAG}")));
+        }
+        if group.id.is_logged() {
+            group.engine(|engine| engine.keep_results(group.id, lag + 1))?;
         }
         // After the first phase, only those are missing that a failed member could still touch.
         let missing = lag + 1 - self.spare.len();

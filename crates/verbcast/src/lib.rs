@@ -39,6 +39,7 @@ mod progress;
 mod queue;
 mod recovery;
 mod reductions;
+mod replay;
 mod split;
 mod terms;
 mod timeout;
@@ -69,8 +70,8 @@ pub use verbcast_reduce::{
 };
 pub use verbcast_schedule::check;
 pub use verbcast_schedule::engine::{
-    Cause, Error, Generation, GroupName, LinkStatistics, MAX_HEADER_BYTES, MemberStatistics,
-    Outgoing, SMALL_BYTES, Statistics, Traffic, Until, Waiting,
+    Cause, Error, Generation, GroupName, Kind, LinkStatistics, Log, LogEntry, LogStats,
+    MAX_HEADER_BYTES, MemberStatistics, Outgoing, SMALL_BYTES, Statistics, Traffic, Until, Waiting,
 };
 pub use verbcast_schedule::plan::{self, Rank, Schedule};
 /// Devices, queue pairs and memory regions.
@@ -93,6 +94,10 @@ struct ReductionsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/recovery.md")]
 struct RecoveryPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/replay.md")]
+struct ReplayPage;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/observing.md")]

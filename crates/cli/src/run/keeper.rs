@@ -18,7 +18,7 @@ use rustix::process::{
 use signal_hook::low_level::signal_name;
 
 use super::children::{Orphans, children};
-use super::{Reported, watch_signals};
+use super::{Replacements, Reported, watch_signals};
 
 /// The hidden subcommand.
 pub const NAME: &str = "__keep";
@@ -30,6 +30,8 @@ const UNTIL_KILL: Duration = Duration::from_secs(3);
 pub struct Args {
     parent: i32,
     members: u16,
+    #[command(flatten)]
+    replacements: Replacements,
     /// A member that exits with 1 or 2 has said why.
     #[arg(long)]
     quiet: bool,
@@ -44,7 +46,10 @@ enum Phase {
     KillAt(Instant),
 }
 
-struct Keeper {
+struct Keeper<'a> {
+    program: &'a [OsString],
+    /// Those that are left.
+    replacements: Replacements,
     /// The members that still run, each the leader of a process group.
     ranks: HashMap<Pid, u16>,
     /// The status of the first member that failed.
@@ -69,7 +74,15 @@ pub fn run(args: &Args) -> Result<()> {
 
     let ranks = (0..args.members).map(|rank| Ok((start(&args.program, rank)?, rank)));
     let ranks = ranks.collect::<Result<_>>()?;
-    let mut keeper = Keeper { ranks, failure: None, interrupted: false, quiet: args.quiet };
+    let (program, replacements) = (&args.program[..], args.replacements);
+    let mut keeper = Keeper {
+        program,
+        replacements,
+        ranks,
+        failure: None,
+        interrupted: false,
+        quiet: args.quiet,
+    };
     let mut phase = Phase::Running;
     while keeper.reap()? && getppid() == Pid::from_raw(args.parent) {
         let now = Instant::now();
@@ -114,16 +127,19 @@ fn start(program: &[OsString], rank: u16) -> Result<Pid> {
     Ok(Pid::from_child(&member))
 }
 
-impl Keeper {
+impl Keeper<'_> {
     /// Collects the children that have ended, and tells whether any is left.
     fn reap(&mut self) -> Result<bool> {
         let mut failed = Vec::new();
         let any_left = loop {
             match wait(WaitOptions::NOHANG) {
                 Ok(Some((child, status))) => {
-                    let rank = self.ranks.remove(&child);
-                    let rank = rank.filter(|_| status.exit_status() != Some(0));
-                    failed.extend(rank.map(|rank| (rank, status)));
+                    if let Some(rank) = self.ranks.remove(&child)
+                        && !self.replace(child, rank, status)?
+                        && status.exit_status() != Some(0)
+                    {
+                        failed.push((rank, status));
+                    }
                 }
                 Ok(None) => break true,
                 Err(Errno::CHILD) => break false,
@@ -134,12 +150,34 @@ impl Keeper {
         let first = failed.into_iter().min_by_key(|(_, status)| status.exited());
         if let (None, Some((rank, status))) = (self.failure, first) {
             self.failure = Some(status);
-            self.report(rank, status);
+            self.report(rank, status, "");
         }
         Ok(any_left)
     }
 
-    fn report(&self, rank: u16, status: WaitStatus) {
+    /// Returns whether the job goes on with another process in this one's place. A member that
+    /// exits has made up its own mind, and after that the job is ending.
+    fn replace(&mut self, member: Pid, rank: u16, status: WaitStatus) -> Result<bool> {
+        let Replacements { restarts, spares } = self.replacements;
+        let killed = status.terminating_signal().is_some_and(|it| it != Signal::PIPE.as_raw());
+        if !killed || (restarts, spares) == (0, 0) {
+            self.replacements.restarts = 0;
+            return Ok(false);
+        }
+        // What it has left running must not write its checkpoint beside the replacement.
+        _ = kill_process_group(member, Signal::KILL);
+        if restarts == 0 {
+            self.replacements.spares -= 1;
+            self.report(rank, status, &format!(", which leaves {} of the spares", spares - 1));
+        } else {
+            self.replacements.restarts -= 1;
+            self.report(rank, status, ", and is started again");
+            self.ranks.insert(start(self.program, rank)?, rank);
+        }
+        Ok(true)
+    }
+
+    fn report(&self, rank: u16, status: WaitStatus, sequel: &str) {
         let how = match (status.exit_status(), status.terminating_signal()) {
             (Some(1 | 2), _) if self.quiet => return,
             (Some(code), _) => format!("exit status {code}"),
@@ -151,11 +189,14 @@ impl Keeper {
             (None, None) => return,
         };
         _ = io::stderr()
-            .write_all(format!("verbcast: member {rank} ended with {how}\n").as_bytes());
+            .write_all(format!("verbcast: member {rank} ended with {how}{sequel}\n").as_bytes());
     }
 
     fn pass_on(&mut self, signal: Signal) {
         self.interrupted |= signal == Signal::INT;
+        if [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT].contains(&signal) {
+            self.replacements = Replacements::default();
+        }
         match signal {
             Signal::CHILD => {}
             // These would kill a helper process that does not expect them.

@@ -31,12 +31,26 @@ pub struct Args {
     /// How many processes to start
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     members: u16,
+    #[command(flatten)]
+    replacements: Replacements,
     /// Which of the members' lines that start with "error:" are shown
     #[arg(long, default_value = "all", ignore_case = true)]
     errors: Errors,
     /// The program that each member runs, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     program: Vec<OsString>,
+}
+
+/// How a logged job goes on when a signal has killed a member.
+#[derive(clap::Args, Clone, Copy, Default)]
+pub struct Replacements {
+    /// Starts a killed member again, at most this often in all
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    restarts: u32,
+    /// Starts this many more processes, which wait to take a killed member's place
+    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "restarts")]
+    #[arg(value_parser = clap::value_parser!(u16).range(..=1024))]
+    spares: u16,
 }
 
 /// What is shown when several members report a failure.
@@ -68,15 +82,26 @@ impl Reported {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    members(args.members, Command::new(&args.program[0]).args(&args.program[1..]), args.errors)
+    let mut command = Command::new(&args.program[0]);
+    command.args(&args.program[1..]).env("VERBCAST_SPARES", args.replacements.spares.to_string());
+    job(args.members, args.replacements, &command, args.errors)
 }
 
 /// Runs `count` members, each with the program, arguments and variables of `command`, until all
 /// have ended. They share stdout, and rank 0 gets stdin. A member's failure is [`Reported`].
 pub fn members(count: u16, command: &Command, errors: Errors) -> Result<()> {
+    job(count, Replacements::default(), command, errors)
+}
+
+fn job(members: u16, replacements: Replacements, command: &Command, errors: Errors) -> Result<()> {
+    let count = members + replacements.spares;
     // Under another name, the keeper outlives a `killall verbcast`.
     let mut keeper = Command::new("/proc/self/exe");
     keeper.arg0("keeper").args([keeper::NAME, &process::id().to_string(), &count.to_string()]);
+    keeper.arg(match replacements {
+        Replacements { restarts, spares: 0 } => format!("--restarts={restarts}"),
+        Replacements { spares, .. } => format!("--spares={spares}"),
+    });
     if errors == Errors::First {
         keeper.arg("--quiet").stderr(Stdio::piped());
     }

@@ -2,6 +2,7 @@
 
 mod copy;
 mod job;
+mod log;
 mod manual;
 mod recover;
 mod reductions;

@@ -3,7 +3,7 @@
 use super::group::Group;
 use super::transfer::Slices;
 use super::{
-    Collective, Engine, Error, GROUP_TURN_BYTES, GroupId, Kind, Operands, Ticket, group_mut,
+    Collective, Engine, Error, GROUP_TURN_BYTES, GroupId, Kind, Operands, Ticket, find_group,
 };
 
 impl Engine {
@@ -20,7 +20,9 @@ impl Engine {
         mut operands: Operands<'_>,
         spins: u32,
     ) -> Result<Option<Ticket>, Box<Error>> {
-        let group = group_mut(&mut self.groups, id)?;
+        let Some(group) = find_group(&mut self.groups, id) else {
+            return self.start_logged(id, *collective, operands, spins);
+        };
         let ((input, output), roster) = (operands.as_slices(), &group.roster);
         group.check_running()?;
         roster.check_rank(collective.root)?;
@@ -82,8 +84,9 @@ impl Engine {
 
     /// Whether a large collective gains by [borrowed](Operands::Borrowed) operands. That takes links
     /// that map. A root with several receivers does better to copy its vector once for all of them.
+    /// A logged group never borrows, since it may have to run a call again.
     pub fn can_borrow(&mut self, id: GroupId, collective: &Collective) -> bool {
-        group_mut(&mut self.groups, id).is_ok_and(|Group { roster, .. }| {
+        find_group(&mut self.groups, id).is_some_and(|Group { roster, .. }| {
             let feeds_many = collective.starts_full(roster.rank) && roster.len() > 2;
             let is_planned = !collective.is_small() && collective.kind != Kind::Exchange;
             roster.planner.is_in_memory() && is_planned && !feeds_many

@@ -88,6 +88,10 @@ pub enum Error {
     /// The time of a wait is up. Neither the operation nor the group has failed.
     #[error("{0}")]
     TimedOut(Box<Waiting>),
+    /// A logged group cannot go on: no replacement came, a call differs from the log, or the logs
+    /// lack what a call needs. No call has given a wrong result.
+    #[error("{0}")]
+    Replay(String),
 }
 
 /// How a member failed.

@@ -18,6 +18,7 @@ mod peers;
 mod planner;
 mod queue;
 mod recovery;
+mod replay;
 mod settings;
 mod stream;
 mod tickets;
@@ -40,6 +41,7 @@ use peers::Peers;
 pub use planner::Planner;
 pub use queue::{Ended, Inbox, Listener, QueueId};
 pub use recovery::{Departure, Recovery, Resumption};
+pub use replay::{Log, LogEntry, LogStats, Replacements};
 pub use settings::{
     Generation, GroupName, MAX_BLOCK_BYTES, MAX_BLOCKS, MAX_HEADER_BYTES, MAX_MEMBERS, SMALL_BYTES,
     Settings, Tuning,
@@ -75,6 +77,9 @@ pub struct Engine {
     failures: failures::Failures,
     /// The groups that may have work, in the order of their turns.
     active: VecDeque<usize>,
+    /// The logged groups. Each is taken out while it works on the groups of its generation.
+    #[expect(clippy::vec_box, reason = "they move at every call")]
+    jobs: Vec<Box<replay::Job>>,
     resources: Resources,
     serials: u64,
     now: Duration,
@@ -97,11 +102,13 @@ struct Resources {
 }
 
 #[inline]
+fn find_group(groups: &mut Slab<Group>, id: GroupId) -> Option<&mut Group> {
+    groups.get_mut(id.index).filter(|group| group.serial == id.serial && group.leaving.is_none())
+}
+
+#[inline]
 fn group_mut(groups: &mut Slab<Group>, id: GroupId) -> Result<&mut Group, Error> {
-    let group = groups
-        .get_mut(id.index)
-        .filter(|group| group.serial == id.serial && group.leaving.is_none());
-    group.ok_or_else(|| Error::Invalid("this member has left the group".into()))
+    find_group(groups, id).ok_or_else(|| id.refusal())
 }
 
 impl Engine {
@@ -114,6 +121,7 @@ impl Engine {
             names: HashMap::new(),
             failures: Default::default(),
             active: VecDeque::new(),
+            jobs: Vec::new(),
             resources: Resources {
                 settings,
                 pool,
@@ -167,7 +175,8 @@ impl Engine {
             }
         }
         self.peers.flush();
-        self.resources.tickets.drain(Duration::ZERO) || moved
+        moved |= self.resources.tickets.drain(Duration::ZERO);
+        (!self.jobs.is_empty() && self.advance_jobs()) || moved
     }
 
     /// One turn of one group: whether it moved, the bytes that it used, and whether it needs

@@ -12,7 +12,7 @@ use super::recovery::Origin;
 use super::stream::Streams;
 use super::{
     Delivery, Ended, Engine, Error, GroupId, GroupName, MAX_MEMBERS, Outcome, Outgoing, Planner,
-    Ticket, Tuning, group_mut,
+    Ticket, Tuning, find_group, group_mut,
 };
 use crate::plan::{Cost, Hosts, Rank};
 
@@ -78,6 +78,7 @@ impl Engine {
             surveyed: false,
             recovers: false,
             shrunk: None,
+            listening: false,
             gone: 0,
             stalled: None,
         };
@@ -149,7 +150,9 @@ impl Engine {
 
     /// Leaves a group, once what has been started in it is done or has stopped moving.
     pub fn leave(&mut self, id: GroupId) {
-        if let Ok(group) = group_mut(&mut self.groups, id) {
+        if id.is_logged() {
+            self.leave_logged(id);
+        } else if let Ok(group) = group_mut(&mut self.groups, id) {
             group.streams.receiver.close(&mut self.resources);
             group.leaving = Some(Duration::ZERO);
             self.run_now(id.index);
@@ -163,11 +166,17 @@ impl Engine {
 
     /// What the members of a group have agreed on, once it has formed.
     pub fn planner(&mut self, id: GroupId) -> Result<&Planner, Error> {
+        if id.is_logged() {
+            return self.logged_planner(id);
+        }
         Ok(&group_mut(&mut self.groups, id)?.roster.planner)
     }
 
     /// The route of the link to a member, if there is a link.
     pub fn route(&mut self, id: GroupId, rank: Rank) -> Option<&Route> {
+        if id.is_logged() {
+            return self.logged_route(id, rank);
+        }
         group_mut(&mut self.groups, id).ok()?.roster.route(rank, &self.peers)
     }
 
@@ -210,7 +219,9 @@ impl Engine {
         id: GroupId,
         offers: bool,
     ) -> Option<Result<Delivery, Ended>> {
-        let group = group_mut(&mut self.groups, id).ok()?;
+        let Some(group) = find_group(&mut self.groups, id) else {
+            return self.logged_name(id).map(|group| Err(Ended { group, error: id.refusal() }));
+        };
         let (name, running) = (group.roster.name, !matches!(group.life, Life::Failed(_)));
         let ended = |error| Some(Err(Ended { group: name, error }));
         match (

@@ -30,6 +30,8 @@ pub struct Settings {
     pub memory_budget: usize,
     /// The longest payload of a message that the node sends or takes.
     pub max_payload: usize,
+    /// The most bytes that the log of a logged group holds.
+    pub log_bytes: usize,
     /// A bit for each core that the node may run on, if that is known.
     pub cores: [u64; 16],
 }
@@ -41,6 +43,7 @@ impl Default for Settings {
             join_timeout: Duration::from_secs(60),
             memory_budget: 1 << 30,
             max_payload: usize::MAX,
+            log_bytes: 1 << 30,
             cores: [0; 16],
         }
     }

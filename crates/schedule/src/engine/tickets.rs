@@ -23,7 +23,8 @@ pub struct Outcome {
     pub error: Option<Error>,
     /// The input and the output. After a failure they are absent if a peer could still touch them.
     pub buffers: Option<[Buffer; 2]>,
-    /// An accepted message that had already landed in the pool, and is yet to be copied.
+    /// An accepted message that had already landed in the pool, and is yet to be copied. Or the
+    /// input of a collective whose buffers are absent.
     pub payload: Option<Frozen>,
     /// Whether a send's message is kept, so that a next generation finishes it.
     pub kept: bool,
@@ -110,11 +111,12 @@ impl Tickets {
 
     /// Finishes an operation whose buffers are on loan, with those of them that have come back.
     pub(super) fn finish_with(&mut self, ticket: usize, error: Option<Error>, loans: [Loan; 2]) {
-        let buffers = match loans.map(Loan::into_buffer) {
-            [Ok(input), Ok(output)] => Some([input, output]),
-            _ => None,
+        let (buffers, input) = match loans.map(Loan::into_buffer) {
+            [Ok(input), Ok(output)] => (Some([input, output]), None),
+            [input, _] => (None, input.map_or_else(|mut it| it.freeze(), |it| Some(it.freeze()))),
         };
-        self.finish(ticket, Outcome { error, buffers, ..Outcome::default() });
+        let payload = input.filter(|input| !input.is_empty());
+        self.finish(ticket, Outcome { error, buffers, payload, kept: false });
     }
 
     /// Fails an operation once its loans are idle, or the grace is over.

@@ -16,6 +16,7 @@ mod mismatches;
 mod model;
 mod recovery;
 mod reductions;
+mod replay;
 mod streams;
 mod tap;
 mod world;

@@ -92,6 +92,9 @@ impl Group {
             O::IDENTITY.expect("an accumulator's operator must have an IDENTITY")
         };
         let reader = reader.into();
+        if self.id.is_logged() {
+            return Err(self.id.refusal());
+        }
         let first_id = self.agree_on_accumulator(reader, len, id::<T, O>())?;
         let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
         let bytes = bytes.ok_or_else(|| Error::Invalid(format!("no vector has {len} elements")))?;

@@ -15,13 +15,13 @@ use verbcast_fabric::Endpoint;
 
 use placement::{Job, Site};
 pub use placement::{Launcher, Placement};
-use rendezvous::Meeting;
+pub(crate) use rendezvous::Meeting;
 
 use crate::builder::default_listen;
 use crate::{Address, Error, Group, Key, Node, NodeBuilder, Rank};
 
 /// The ID of the group of all members, which leaves the small numbers to the application.
-const JOB_GROUP: u64 = u64::MAX;
+pub(crate) const JOB_GROUP: u64 = u64::MAX;
 
 /// An environment variable without the spaces around it. An empty one counts as unset.
 pub(crate) fn variable(name: &str) -> Option<String> {
@@ -53,6 +53,16 @@ impl NodeBuilder {
     /// Like [`join_job`](Self::join_job), without a node: gives an [endpoint](Self::endpoint), this
     /// member's rank, and the addresses of all members' endpoints by rank.
     pub fn meet(self) -> Result<(Endpoint, Rank, Vec<Address>), Error> {
+        let (endpoint, meeting) = self.prepare()?;
+        let (rank, members) = match meeting {
+            Some(meeting) => (meeting.rank, meeting.hold()?),
+            None => (Rank(0), vec![endpoint.address().clone()]),
+        };
+        Ok((endpoint, rank, members))
+    }
+
+    /// This member's endpoint, and the meeting of its job unless it is alone.
+    pub(crate) fn prepare(self) -> Result<(Endpoint, Option<Meeting>), Error> {
         let mut this = self.with_variables()?;
         let (settings, _) = this.settings()?;
         let key = this.find_key()?;
@@ -60,8 +70,7 @@ impl NodeBuilder {
         let Some(Job { placement: Placement { rank, size, local_rank, .. }, name, site }) = job
         else {
             let endpoint = this.key(key.map_or_else(Key::generate, Ok)?).bind(&settings)?;
-            let members = vec![endpoint.address().clone()];
-            return Ok((endpoint, Rank(0), members));
+            return Ok((endpoint, None));
         };
         let ports = this.ports.take().unwrap_or_default();
         let place = match site {
@@ -82,8 +91,7 @@ impl NodeBuilder {
         let endpoint =
             this.key(key.clone()).ports(place::beside(&place, ports)?).bind(&settings)?;
         let (address, timeout) = (endpoint.address().clone(), settings.join_timeout);
-        let members = Meeting { place, key, job: name, rank, size, address, timeout }.hold()?;
-        Ok((endpoint, rank, members))
+        Ok((endpoint, Some(Meeting { place, key, job: name, rank, size, address, timeout })))
     }
 }
 

@@ -142,6 +142,9 @@ impl<T: Element> Mailbox<T> {
     /// boxes are filled. The next one is refused until this handle has given its inbox, so the
     /// mailbox is of no more use if the handle is dropped.
     pub fn start_exchange(&mut self, active: bool) -> Handle<Inbox<T>> {
+        if let Some((supersteps, _)) = self.group.take_leap() {
+            self.superstep = supersteps;
+        }
         let Group { scope, name, .. } = &self.group;
         let [next, mut incoming] = match self.shelf.lock().take() {
             Ok(sets) => sets,

@@ -49,6 +49,7 @@ mod queues;
 mod recovery;
 mod reductions;
 mod refusals;
+mod replay;
 mod rig;
 mod sizes;
 mod talker;

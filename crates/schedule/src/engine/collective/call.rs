@@ -10,13 +10,13 @@ use crate::engine::Error;
 use crate::plan::Rank;
 
 /// Everything about a call that all members must agree on.
-#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
-pub(super) struct Signature {
-    pub(super) len: u64,
-    pub(super) fold: u32,
-    pub(super) root: u16,
-    pub(super) kind: u16,
+pub(in crate::engine) struct Signature {
+    pub(in crate::engine) len: u64,
+    pub(in crate::engine) fold: u32,
+    pub(in crate::engine) root: u16,
+    pub(in crate::engine) kind: u16,
 }
 
 impl Signature {

@@ -14,7 +14,7 @@ use crate::plan::{Barrier, Choice, Layout, Plan, Rank, Shape};
 /// operator panicked.
 pub type Kernel = fn(sources: &[Source<'_>], sinks: &[Sink<'_>], stores: Stores) -> bool;
 
-/// What a collective does.
+/// What a collective does. Stored logs depend on the order of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// Waits for all members.
@@ -126,7 +126,7 @@ impl Collective {
     }
 
     #[inline]
-    pub(super) fn signature(&self) -> Signature {
+    pub(in crate::engine) fn signature(&self) -> Signature {
         let (len, root, kind) = (self.len as u64, self.root.0 as u16, self.kind as u16);
         Signature { len, fold: self.fold, root, kind }
     }
@@ -163,7 +163,7 @@ impl Collective {
 
     /// The parts of the vector that a member's input and output hold.
     #[inline]
-    pub(super) fn extents(&self, rank: Rank, members: u32) -> [Range<usize>; 2] {
+    pub(in crate::engine) fn extents(&self, rank: Rank, members: u32) -> [Range<usize>; 2] {
         let (whole, share) = (0..self.len, || self.layout(members).share(rank.index()));
         match self.kind {
             _ if self.in_place => [0..0, whole],

@@ -12,8 +12,8 @@ mod small;
 use std::collections::VecDeque;
 use std::mem;
 
-pub(super) use call::Call;
-use call::{History, Signature};
+use call::History;
+pub(super) use call::{Call, Signature};
 use exchange::Exchange;
 pub use exchange::Label;
 pub(super) use kind::BROADCAST;
@@ -270,7 +270,7 @@ impl Operands<'_> {
     }
 
     #[inline(never)]
-    fn take_buffers(&mut self, resources: &Resources) -> Result<[Buffer; 2], Error> {
+    pub(super) fn take_buffers(&mut self, resources: &Resources) -> Result<[Buffer; 2], Error> {
         Ok(match self {
             Self::Slices(input, output) => {
                 [resources.pool.copy_of(input)?, resources.pool.copy_of(output)?]

@@ -51,6 +51,8 @@ pub(in crate::engine) struct Roster {
     pub(in crate::engine) recovers: bool,
     /// How the list came about, if no authority gave it.
     pub(in crate::engine) shrunk: Option<(GroupName, Suspicions)>,
+    /// Whether all members are known to listen, so that one which does not has died.
+    pub(in crate::engine) listening: bool,
     /// How many members are gone.
     pub(in crate::engine) gone: usize,
     /// The last collective that had to wait, and for whom.
@@ -137,7 +139,10 @@ impl Roster {
             member.contact = Contact::Dialling;
             let address = peers.all[member.peer].address.clone();
             // A survivor is listening already.
-            let patience = self.joining.filter(|_| self.shrunk.is_none()).unwrap_or_default();
+            let patience = self
+                .joining
+                .filter(|_| self.shrunk.is_none() && !self.listening)
+                .unwrap_or_default();
             peers.dials.push(Dial { address, patience });
         }
         Ok(false)

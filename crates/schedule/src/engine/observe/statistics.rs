@@ -133,6 +133,9 @@ impl Tally {
 impl Engine {
     /// A snapshot of a group's counters.
     pub fn statistics(&mut self, id: GroupId) -> Result<Statistics, Error> {
+        if id.is_logged() {
+            return self.logged_statistics(id);
+        }
         let roster = &group_mut(&mut self.groups, id)?.roster;
         let members = roster.others().map(|rank| {
             let mut tally = Tally::default();

@@ -34,6 +34,7 @@ impl Engine {
     /// What the operation of a ticket that has no outcome yet waits for.
     pub fn waiting(&self, ticket: &Ticket) -> Waiting {
         let found = self.groups.iter().find_map(|(_, group)| group.waiting(ticket.0, &self.peers));
+        let found = found.or_else(|| self.logged_waiting(ticket));
         found.unwrap_or_else(|| Waiting::new(None, "the return of a failed call's buffers", vec![]))
     }
 

@@ -6,7 +6,7 @@
 use super::{Forming, Lineage, Suspicions};
 use crate::engine::group::{Contact, Group, Life};
 use crate::engine::message::Control;
-use crate::engine::{Cause, Engine, Error, GroupId, GroupName, Ticket};
+use crate::engine::{Cause, Engine, Error, GroupId, GroupName, Ticket, find_group};
 use crate::plan::Rank;
 
 impl Engine {
@@ -84,6 +84,22 @@ impl Engine {
                 Err(error)
             }
         }
+    }
+
+    /// Leaves a group, and tells those who have begun to shrink it not to wait for this member.
+    pub(in crate::engine) fn renounce(&mut self, id: GroupId) {
+        let lineage = find_group(&mut self.groups, id).and_then(|group| group.lineage.as_ref());
+        let base = lineage.map(|lineage| lineage.base);
+        for peer in self.peers.linked.clone() {
+            let mut greetings = self.peers.all[peer].early.iter();
+            let waits = |&base: &_| {
+                greetings.any(|(_, it)| it.shrunk.as_ref().is_some_and(|it| it.0 == base))
+            };
+            if let Some(base) = base.filter(waits) {
+                self.tell(peer, base, None);
+            }
+        }
+        self.leave(id);
     }
 
     fn tell(&mut self, peer: usize, base: GroupName, suspicions: Option<Suspicions>) {

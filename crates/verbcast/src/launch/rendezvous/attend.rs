@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 use verbcast_fabric::{self as fabric, Endpoint};
 
 use super::line::{Letter, Line};
-use super::{Meeting, Reply, Request, after, sleep, until};
+use super::{Meeting, Met, Reply, Request, after, sleep, until};
 use crate::builder::default_listen;
-use crate::{Address, Cause, Error, Rank};
+use crate::{Cause, Error, Rank};
 
 /// How long past its timeout a member waits for rank 0 to say who is missing.
 const GRACE: Duration = Duration::from_secs(5);
 
 impl Meeting {
-    pub(super) fn attend(&self, timeout: Duration) -> Result<Vec<Address>, Error> {
+    pub(super) fn attend(&self, timeout: Duration) -> Result<Met, Error> {
         let deadline = after(timeout);
         let endpoint = self.endpoint(default_listen(false))?;
         let mut line = self.call(&endpoint, deadline)?;
@@ -26,8 +26,8 @@ impl Meeting {
                     line.send(Letter::new(&Request::HasList));
                     (deadline, members) = (after(timeout.saturating_add(GRACE)), list);
                 }
-                Some(Reply::Go) if members.len() == self.size => return Ok(members),
-                Some(Reply::Go) => {
+                Some(Reply::Go(it)) if members.len() == self.size => return Ok((it, members)),
+                Some(Reply::Go(_)) => {
                     let error = fabric::Error::Protocol("the member list has another length");
                     return Err(failed(Cause::from(&error)));
                 }

@@ -1,5 +1,6 @@
 //! The rendezvous as rank 0 runs it.
 
+use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
 use rustix::process::{Resource, getrlimit};
@@ -7,8 +8,8 @@ use verbcast_fabric::{self as fabric, Endpoint};
 
 use super::line::{Letter, Line};
 use super::roll::{Refusal, Roll};
-use super::{LINGER, Meeting, Reply, Request, after, sleep};
-use crate::{Address, Cause, Error, Rank};
+use super::{LINGER, Meeting, Met, Reply, Request, after, sleep};
+use crate::{Address, Cause, Error, Generation, Rank};
 
 /// The files that rank 0 needs besides one for each member.
 const SPARE_FILES: u64 = 64;
@@ -42,7 +43,7 @@ struct Chair<'a> {
 }
 
 impl Meeting {
-    pub(super) fn chair(&self, endpoint: Endpoint) -> Result<Vec<Address>, Error> {
+    pub(super) fn chair(&self, endpoint: Endpoint) -> Result<Met, Error> {
         let mut chair = Chair {
             meeting: self,
             endpoint,
@@ -53,10 +54,12 @@ impl Meeting {
         };
         let members = chair.run().inspect_err(|error| chair.announce(error))?;
         drop(chair.endpoint);
-        let go = Letter::new(&Reply::Go);
+        // Half of the range is left for the generations that follow from it.
+        let generation = Generation(RandomState::new().hash_one(&members) >> 1);
+        let go = Letter::new(&Reply::Go(generation));
         let listed = chair.callers.iter_mut().filter(|it| matches!(it.stage, Stage::HasList(_)));
         listed.for_each(|caller| caller.line.send(go.clone()));
-        Ok(members)
+        Ok((generation, members))
     }
 }
 

@@ -17,17 +17,22 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use verbcast_fabric::{Config, Endpoint};
+use verbcast_schedule::engine::TICK;
 
 use super::place;
-use crate::{Address, Error, Fabric, Key, Rank};
+use crate::{Address, Error, Fabric, Generation, Key, Rank};
 
 /// How long rank 0 stays after a failure, to tell those who are still on their way.
 const LINGER: Duration = Duration::from_secs(2);
 /// The longest wait; a longer timeout could overflow the clock.
 const FOREVER: Duration = Duration::from_secs(1 << 32);
 
+/// A generation for a group of the members, and their addresses by rank.
+type Met = (Generation, Vec<Address>);
+
 /// One member's part in a rendezvous.
-pub(super) struct Meeting {
+#[derive(Clone)]
+pub(crate) struct Meeting {
     pub(super) place: Address,
     pub(super) key: Key,
     pub(super) job: String,
@@ -56,13 +61,35 @@ pub(super) enum Request {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
     List(Vec<Address>),
-    Go,
+    /// With a generation that no other meeting has.
+    Go(Generation),
     Failed(Error),
 }
 
 impl Meeting {
     /// Returns all members' addresses, by rank.
     pub(super) fn hold(&self) -> Result<Vec<Address>, Error> {
+        Ok(self.convene()?.1)
+    }
+
+    /// Meets again after each error that `passes`, while there is time. So a member that dies at
+    /// the rendezvous can be replaced there.
+    pub(crate) fn convene_despite(&self, passes: fn(&Error) -> bool) -> Result<Met, Error> {
+        let deadline = after(self.timeout);
+        let mut meeting = self.clone();
+        loop {
+            match meeting.convene() {
+                // So near the end, another attempt would only hide who is missing.
+                Err(error) if passes(&error) && until(deadline) > self.timeout / 4 => {
+                    std::thread::sleep(TICK);
+                    meeting.timeout = until(deadline);
+                }
+                met => return met,
+            }
+        }
+    }
+
+    fn convene(&self) -> Result<Met, Error> {
         if self.rank != Rank(0) {
             return self.attend(self.timeout);
         }

@@ -43,7 +43,7 @@ fn start(meeting: Meeting) -> Running {
 /// Starts rank 0, and waits until it listens.
 fn open(meeting: Meeting) -> Running {
     let endpoint = meeting.endpoint(place::listener(&meeting.place)).unwrap();
-    thread::spawn(move || meeting.chair(endpoint))
+    thread::spawn(move || Ok(meeting.chair(endpoint)?.1))
 }
 
 fn error(member: Running) -> Error {
@@ -116,7 +116,7 @@ fn the_longest_list_arrives_whole() {
     let (other, mut chair) = (start(member(1)), Puppet::chair(&member(0)));
     chair.1.send(Letter::new(&Reply::List(list.clone())));
     assert!(matches!(chair.next(), Request::HasList));
-    chair.1.send(Letter::new(&Reply::Go));
+    chair.1.send(Letter::new(&Reply::Go(1.into())));
     assert!(other.join().unwrap() == Ok(list));
 }
 
