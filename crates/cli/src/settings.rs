@@ -83,6 +83,9 @@ pub struct Settings {
     /// The longest payload of a message [default: this machine's memory]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_payload: Option<usize>,
+    /// The most bytes in the log of --logged [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    log_size: Option<usize>,
 }
 
 impl Settings {
@@ -144,7 +147,7 @@ impl Settings {
             traffic_class,
             pkey_index
         );
-        pass_on!(heartbeat_timeout, join_timeout, memory_budget, max_payload);
+        pass_on!(heartbeat_timeout, join_timeout, memory_budget, max_payload, log_size);
         pass_on!(rank, rendezvous, job, key_file, interfaces, ports, host_name, local_rank);
         builder
     }

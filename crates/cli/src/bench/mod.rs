@@ -6,6 +6,7 @@ mod collective;
 mod data;
 mod job;
 mod latency;
+mod logged;
 mod mailbox;
 mod method;
 mod multicast;
@@ -31,6 +32,7 @@ use crate::run::{self, Errors, Reported};
 pub use args::Args;
 use args::Role;
 use collective::{Barrier, Broadcast};
+use logged::measure_calls;
 use mailbox::Supersteps;
 use method::{Measured, measure};
 use multicast::Multicast;
@@ -138,17 +140,17 @@ fn group_row(
 ) -> Result<Option<Row>> {
     let node = group.node().clone();
     let measured = match work.op {
-        Op::Broadcast => measure(group, &mut Broadcast::new(&node, work, bytes)?, work, progress),
+        Op::Broadcast => {
+            measure_calls(group, work, progress, |_| Broadcast::new(&node, work, bytes))
+        }
         Op::Multicast => measure(group, &mut Multicast::new(&node, work, bytes), work, progress),
-        Op::Barrier => measure(group, &mut Barrier, work, progress),
-        Op::Mailbox => Supersteps::new(group, work, bytes)
-            .and_then(|mut it| measure(group, &mut it, work, progress)),
-        Op::Lagged => Lagged::new(group, work, bytes)
-            .and_then(|mut it| measure(group, &mut it, work, progress)),
-        Op::Accumulate => Accumulate::new(group, work, bytes)
-            .and_then(|mut it| measure(group, &mut it, work, progress)),
-        _ => Reduction::new(group, work, bytes)
-            .and_then(|mut it| measure(group, &mut it, work, progress)),
+        Op::Barrier => measure_calls(group, work, progress, |_| Ok(Barrier)),
+        Op::Mailbox => measure_calls(group, work, progress, |it| Supersteps::new(it, work, bytes)),
+        Op::Lagged => measure_calls(group, work, progress, |it| Lagged::new(it, work, bytes)),
+        Op::Accumulate => {
+            measure_calls(group, work, progress, |it| Accumulate::new(it, work, bytes))
+        }
+        _ => measure_calls(group, work, progress, |it| Reduction::new(it, work, bytes)),
     }?;
     let (schedule, block_bytes) = match work.op {
         op if op.has_forms() || op == Op::Lagged => ("teams".into(), None),
@@ -197,6 +199,7 @@ fn row(work: &Work, team: &mut impl Team, bytes: usize, measured: Measured) -> R
         number: work.op.has_elements().then_some(work.fold().number),
         operator: work.op.folds().then_some(work.fold().operator),
         in_place: work.in_place,
+        logged: work.logged,
         p50_us: latency.p50 * part * 1e6,
         p99_us: latency.p99 * part * 1e6,
         max_us: latency.max * part * 1e6,

@@ -61,6 +61,7 @@ pub struct Row {
     pub number: Option<Type>,
     pub operator: Option<Operator>,
     pub in_place: bool,
+    pub logged: bool,
     pub p50_us: f64,
     pub p99_us: f64,
     pub max_us: f64,

@@ -51,6 +51,11 @@ impl Op {
         self.has_forms() || matches!(self, Self::Lagged | Self::Accumulate)
     }
 
+    pub fn is_collective(self) -> bool {
+        self.has_forms()
+            || matches!(self, Self::Broadcast | Self::Barrier | Self::Lagged | Self::Mailbox)
+    }
+
     pub fn folds(self) -> bool {
         self.has_elements() && self != Self::Allgather
     }
@@ -120,6 +125,9 @@ pub struct Work {
     /// Uses one vector as both the input and the output of a reduction or an allgather
     #[arg(long)]
     pub in_place: bool,
+    /// Runs the collective in a logged group, with an empty checkpoint before each batch
+    #[arg(long)]
+    pub logged: bool,
     /// Writes in both directions at once; the bandwidth is their sum
     #[arg(short, long)]
     pub bidirectional: bool,
@@ -194,6 +202,8 @@ impl Work {
             format!("--op applies to the reductions and accumulate, not to {op}")
         } else if self.in_place && !self.op.has_forms() {
             format!("--in-place applies to the reductions and allgather, not to {op}")
+        } else if self.logged && !self.op.is_collective() {
+            format!("--logged applies to the collectives, lagged and mailbox, not to {op}")
         } else if self.op == Op::Barrier
             && (self.all || self.sizes() != [0] || self.min_gbit_s.is_some())
         {

@@ -1,10 +1,10 @@
-//! `verbcast log`.
+//! `verbcast log`, and `bench --logged`.
 
 use std::fs;
 
 use serde_json::json;
 
-use crate::{command, finish, rows, start};
+use crate::{bench, command, finish, rows, run, start};
 
 const FIXTURE: &[u8] = include_bytes!("../../../verbcast/tests/api/version-1.log");
 
@@ -52,5 +52,23 @@ fn a_log_that_is_torn_damaged_or_newer_is_refused_and_nothing_is_listed() {
         let (stdout, stderr) = list(&bytes, "", 1);
         assert!(stdout.is_empty() && stderr.contains(says), "{stderr}");
     }
-    assert!(crate::run("log no-such-file", 1).1.contains("cannot read \"no-such-file\""));
+    assert!(run("log no-such-file", 1).1.contains("cannot read \"no-such-file\""));
+}
+
+#[test]
+fn bench_verifies_every_collective_in_a_logged_group_and_refuses_the_rest() {
+    for op in [
+        "broadcast",
+        "reduce",
+        "allreduce --in-place",
+        "reduce-scatter --buffers plain",
+        "allgather",
+        "lagged",
+        "mailbox",
+    ] {
+        let rows =
+            bench(&format!("{op} --logged --log-size 1MiB --members 3"), "shm", &[8, 100_004]);
+        assert!(rows.iter().all(|row| row["logged"] == true));
+    }
+    assert!(run("bench multicast --logged", 2).1.contains("--logged applies to the collectives"));
 }

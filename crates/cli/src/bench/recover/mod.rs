@@ -71,6 +71,7 @@ fn measure(work: &Work, members: u16, bytes: usize, progress: &Progress) -> Resu
         number: None,
         operator: None,
         in_place: false,
+        logged: false,
         p50_us: p50 * 1e6,
         p99_us: p99 * 1e6,
         max_us: max * 1e6,
