@@ -72,6 +72,7 @@ enum Found {
 /// How long to wait.
 enum Patience<'a> {
     OneTurn,
+    Briefly,
     Listen(&'a Waker),
     Until(Option<Instant>),
 }
@@ -228,6 +229,7 @@ impl Patience<'_> {
     ) -> Option<T> {
         match self {
             Self::OneTurn => scope.progress.poll(look),
+            Self::Briefly => scope.progress.linger(look),
             Self::Listen(waker) => scope.progress.listen(waker, look),
             Self::Until(deadline) => scope.progress.block_on(deadline, look),
         }
@@ -257,7 +259,10 @@ impl<T> Future for Handle<T> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        let result = this.advance(Patience::OneTurn).or_else(|| {
+        // An operation's peers are about to answer. A message may never come.
+        let is_running = matches!(this.state, State::Running { .. });
+        let patience = if is_running { Patience::Briefly } else { Patience::OneTurn };
+        let result = this.advance(patience).or_else(|| {
             let task = this.task.take().unwrap_or_else(Task::new);
             let result = this.advance(Patience::Listen(task.forward_to(context.waker())));
             this.task = Some(task);

@@ -31,6 +31,11 @@ const STANDBY: [Duration; 2] = [Duration::from_micros(500), Duration::from_milli
 /// How often a collective looks at its link before it is queued: a few microseconds at
 /// most, and less while that keeps failing, as it does when members share cores.
 const SPINS: [u32; 2] = [8, 256];
+/// How long a future's poll goes on turning while nothing moves, which is about what it takes to
+/// sleep and be woken, and how long in all, which is what runtimes expect of a task.
+const LINGER: [Duration; 2] = [Duration::from_micros(8), Duration::from_micros(100)];
+/// While that keeps failing, up to this many polls do without it before one tries again.
+const HASTY_POLLS: u32 = 255;
 
 pub(crate) struct Progress {
     core: Mutex<Core>,
@@ -54,11 +59,13 @@ struct Core {
     /// Whether the background thread is in epoll, having seen no work.
     asleep: bool,
     spins: u32,
+    /// How many more polls do not linger, and how many did not after the last failure.
+    hasty: (u32, u32),
 }
 
 impl Progress {
     pub(crate) fn new(engine: Engine, endpoint: Endpoint) -> Self {
-        let core = Mutex::new(Core { engine, asleep: false, spins: SPINS[1] });
+        let core = Mutex::new(Core { engine, asleep: false, spins: SPINS[1], hasty: (0, 0) });
         let (called, driven, crowded, relied_on, has_sockets, closing, background) =
             Default::default();
         Self {
@@ -156,6 +163,33 @@ impl Progress {
     ) -> Option<T> {
         self.with(|engine| look(engine, None))
             .or_else(|| self.turn_and(false, |engine| look(engine, None)).1)
+    }
+
+    /// Like [`poll`](Self::poll), but for a few microseconds, as long as that tends to pay.
+    pub(crate) fn linger<T>(
+        &self,
+        mut look: impl FnMut(&mut Engine, Option<&Waker>) -> Option<T>,
+    ) -> Option<T> {
+        let mut found = self.poll(&mut look);
+        if found.is_some() || self.has_sockets.load(Relaxed) {
+            return found;
+        }
+        if let (left @ 1.., _) = &mut self.core.lock().hasty {
+            *left -= 1;
+            return None;
+        }
+        let start = Instant::now();
+        let (mut now, mut end) = (Duration::ZERO, LINGER[0]);
+        while found.is_none() && now < end {
+            let moved;
+            (moved, found) = self.turn_and(false, |engine| look(engine, None));
+            now = start.elapsed();
+            end = if moved { LINGER[1].min(now + LINGER[0]) } else { end };
+        }
+        let hasty = &mut self.core.lock().hasty;
+        let polls = if found.is_some() { 0 } else { HASTY_POLLS.min(2 * hasty.1 + 1) };
+        *hasty = (polls, polls);
+        found
     }
 
     /// Tries `look`. If that fails, `look` registers `waker`, and the background thread takes over.
