@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import perftest
+import plot
 from mpi import Mpi
 from table import OURS, Contender, Race, report
 from work import PROGRAMS, Place, Timing, Timings, Verbcast, Work, output
@@ -22,10 +23,14 @@ def works(args: Namespace, place: Place) -> Iterator[Work]:
 
 def beside_mpi(args: Namespace, race: Race, ours: Verbcast, mpis: dict[str, Mpi]) -> None:
     contenders: dict[str, Contender] = {OURS: ours.given(f"--buffers={args.buffers}"), **mpis}
+    races = []
     for members in args.members:
         cores = args.cores if args.mode == "crowded" else 0
         for work in works(args, Place("verbs" if args.mode == "rxe" else "shm", members, cores)):
-            report(f"{work}, {args.buffers} buffers", work.sizes, race.run(work, contenders))
+            races.append((work, race.run(work, contenders)))
+            report(f"{work}, {args.buffers} buffers", work.sizes, races[-1][1])
+    if args.plot:
+        plot.draw(args.plot, races)
 
 
 def beside_perftest(args: Namespace, race: Race, ours: Verbcast) -> None:

@@ -4,6 +4,7 @@ import argparse
 import math
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -89,7 +90,7 @@ def parse() -> argparse.Namespace:
             sub.add_argument(f"--{option}", type=kind, default=default or None, help=shown)
         sub.add_argument("--verbcast", metavar="FILE", help="use this binary, and build none")
         sub.add_argument("--in-guest", action="store_true", help=argparse.SUPPRESS)
-        sub.set_defaults(touch=False, buffers="registered")
+        sub.set_defaults(touch=False, buffers="registered", plot=None)
         return sub
 
     # fmt: off
@@ -108,6 +109,8 @@ def parse() -> argparse.Namespace:
     for sub in beside_mpi:
         sub.add_argument("--touch", action="store_true", help="use the data in the timed part")
         sub.add_argument("--buffers", choices=["registered", "plain"], help="verbcast's memory")
+    for sub in beside_mpi[:2]:
+        sub.add_argument("--plot", type=Path, metavar="FILE.svg", help="also draw the ratios")
     shaped = ["broadcast", "multicast", "allreduce", "schedules"]
     mode("shaped", "TCP between shaped hosts, beside the link's bound and MPI",
          [*shaped, "reduce", "reduce-scatter", "allgather"],
