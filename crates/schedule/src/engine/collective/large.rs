@@ -5,7 +5,7 @@ use verbcast_fabric::{Buffer, Loan};
 use super::{Call, Collective, shape, small};
 use crate::engine::Error;
 use crate::engine::group::Roster;
-use crate::engine::message::{Fixed, Notice, Open};
+use crate::engine::message::{Fixed, Notice, Open, Stage};
 use crate::engine::transfer::{Job, Transfer};
 
 /// How many transfers a group keeps.
@@ -75,9 +75,13 @@ pub(super) fn take_stashed(
                 Some((open, _)) if open.call == *call => transfer.on_open(from, open)?,
                 _ => return Err(small::unexpected(message, *call, roster.rank, from)),
             },
-            (message, _) => match message.and_then(Notice::parse) {
-                Some((notice, _)) if notice.key == transfer.key() => {
+            (message, _) => match (message.and_then(Notice::parse), message.and_then(Stage::parse))
+            {
+                (Some((notice, _)), _) if notice.key == transfer.key() => {
                     transfer.on_notice(from, notice)?
+                }
+                (_, Some((stage, _))) if stage.key == transfer.key() => {
+                    transfer.on_stage(from, stage)?
                 }
                 _ => {
                     index += 1;

@@ -76,6 +76,8 @@ impl Group {
         }
         let member = &mut self.roster.members[from.index()];
         let stray = || Error::protocol(from, "a message names no running transfer");
+        let has_stash = member.calls.front().is_some();
+        let follows_opening = |key: Key| has_stash && key.sender().is_none();
         match tag {
             Data::TAG => member.calls.stash(from, message),
             Credit::TAG => member.calls.take_credit(from, parse::<Credit>(from, message)?.0),
@@ -110,14 +112,15 @@ impl Group {
             }
             Stage::TAG => {
                 let stage = parse::<Stage>(from, message)?.0;
-                self.transfer(stage.key).ok_or_else(stray)?.on_stage(from, stage)
+                match follows_opening(stage.key) {
+                    true => member.calls.stash(from, message),
+                    false => self.transfer(stage.key).ok_or_else(stray)?.on_stage(from, stage),
+                }
             }
             Notice::TAG => {
                 let notice = parse::<Notice>(from, message)?.0;
                 member.tally.received(Traffic::block(notice.bytes as usize));
-                let follows_opening =
-                    notice.key.sender().is_none() && member.calls.front().is_some();
-                let taken = match follows_opening {
+                let taken = match follows_opening(notice.key) {
                     true => member.calls.stash(from, message),
                     false => self.transfer(notice.key).ok_or_else(stray)?.on_notice(from, notice),
                 };

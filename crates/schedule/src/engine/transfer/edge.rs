@@ -187,7 +187,6 @@ impl Edge {
 
     /// Releases each of the peer's grants that has served its purpose, or all of them.
     pub(super) fn release(&mut self, all: bool, link: &mut Link) {
-        // A stage can be here while the peer's opening is still in the stash.
         if let Some(stage) = self.their_stage.take_if(|_| all || self.to_send.partials == 0) {
             link.release(stage);
         }

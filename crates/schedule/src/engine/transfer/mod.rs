@@ -221,8 +221,17 @@ impl Transfer {
                 open.send(link, roster.channel, 0);
                 turn.moved = true;
             }
+            // A peer that cannot map needs a stage for any partial, so its asking would only cost a hop.
+            let is_needed = || match &edge.theirs {
+                Some(theirs) => theirs.stages != 0,
+                None => {
+                    edge.mine.is_some()
+                        && roster.mapping(edge.rank, turn.peers).is_some_and(|link| !link.maps())
+                }
+            };
             if edge.stage.is_none()
-                && edge.theirs.as_ref().is_some_and(|theirs| theirs.stages != 0)
+                && edge.planned.stage_blocks != 0
+                && is_needed()
                 && let Some(link) = roster.sending(edge.rank, turn.peers)
             {
                 let blocks = edge.planned.stage_blocks;
