@@ -125,3 +125,21 @@ fn a_loan_swaps_its_buffer_unless_it_is_frozen() {
     let frozen = loan.freeze().unwrap();
     assert!(!loan.swap(&mut other) && other.is_empty() && frozen[..] == *b"first");
 }
+
+#[test]
+fn memory_goes_back_once_whichever_of_its_last_users_is_the_last() {
+    let pool = Pool::new().unwrap();
+    for round in 0..300 {
+        let mut front = pool.recycled(4096).unwrap();
+        let (start, back) = (front.as_ptr(), front.split_off(round % 2 * 100).freeze());
+        let (users, ready) = ([back.clone(), back], std::sync::Barrier::new(2));
+        std::thread::scope(|scope| {
+            drop(front);
+            for user in users {
+                scope.spawn(|| drop((ready.wait(), user)));
+            }
+        });
+        let [first, second] = [(); 2].map(|()| pool.recycled(4096).unwrap());
+        assert!(first.as_ptr() == start && second.as_ptr() != start);
+    }
+}

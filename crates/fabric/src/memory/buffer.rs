@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
 
-use super::pool::Extent;
+use super::pool::Claim;
 use super::region::Region;
 
 /// Initialised bytes, and a claim on the allocation that they lie in.
@@ -16,10 +16,6 @@ pub(super) struct Span {
     pub(super) len: usize,
     claim: Option<Arc<Claim>>,
 }
-
-/// Spans that overlap share one claim, so a count of one means exclusive access.
-#[derive(Clone)]
-struct Claim(Arc<Extent>);
 
 // SAFETY: a span is plain bytes kept alive by an `Arc`; its wrappers decide who may touch them.
 unsafe impl Send for Span {}
@@ -31,6 +27,15 @@ impl Default for Span {
         // Aligned like any other buffer, so that it can be cast to a slice of any element type.
         let start = NonNull::without_provenance(const { std::num::NonZero::new(64).unwrap() });
         Self { start, len: 0, claim: None }
+    }
+}
+
+impl Drop for Span {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(claim) = self.claim.take_if(|claim| Arc::strong_count(claim) == 1) {
+            Claim::give_back(claim);
+        }
     }
 }
 
@@ -65,10 +70,10 @@ pub struct Buffer(pub(super) Span);
 pub struct Frozen(pub(super) Span);
 
 impl Buffer {
-    pub(super) fn new(extent: Extent, len: usize) -> Self {
+    pub(super) fn new(claim: Arc<Claim>, len: usize) -> Self {
         // SAFETY: an extent's offset lies within its region.
-        let start = unsafe { extent.region.memory.start.add(extent.offset) };
-        Self(Span { start, len, claim: Some(Arc::new(Claim(Arc::new(extent)))) })
+        let start = unsafe { claim.0.region.memory.start.add(claim.0.offset) };
+        Self(Span { start, len, claim: Some(claim) })
     }
 
     /// Keeps the bytes before `at` and returns the rest, without copying.

@@ -103,6 +103,23 @@ impl Loan {
         lent.map(|lent| std::mem::swap(&mut lent.span, &mut other.0)).is_some()
     }
 
+    /// Becomes a loan of `buffer`. If it is idle, that allocates nothing.
+    pub fn renew(&mut self, buffer: Buffer) {
+        self.lend(buffer.0, true);
+    }
+
+    /// Like [`renew`](Self::renew), for bytes that can only be read.
+    pub fn renew_frozen(&mut self, frozen: Frozen) {
+        self.lend(frozen.0, false);
+    }
+
+    fn lend(&mut self, span: Span, writable: bool) {
+        match Arc::get_mut(&mut self.lent) {
+            Some(lent) => (lent.span, self.writable) = (span, writable),
+            None => *self = Self::new(span, writable),
+        }
+    }
+
     /// A claim for a link to read the memory.
     pub(crate) fn hold(&self) -> Hold {
         Hold { lent: self.lent.clone(), writes: false }

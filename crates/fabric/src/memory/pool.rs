@@ -33,7 +33,7 @@ struct Shared {
 #[derive(Default)]
 struct State {
     file_len: u64,
-    free: BTreeMap<usize, Vec<(Arc<Region>, usize)>>,
+    free: BTreeMap<usize, Vec<Arc<Claim>>>,
     /// How much of `free` is in arenas of their own.
     cached_bytes: usize,
     /// The shared arena being cut up, and how much of it is gone.
@@ -44,12 +44,17 @@ struct State {
 }
 
 /// One allocation, which goes back to its pool when the last buffer cut from it is dropped.
-pub(crate) struct Extent {
-    pub(crate) region: Arc<Region>,
+pub(super) struct Extent {
+    pub(super) region: Arc<Region>,
     pub(super) offset: usize,
     class: usize,
     pool: Weak<Shared>,
 }
+
+/// Spans that overlap share one claim, so a count of one means exclusive access. The pool keeps a
+/// free extent along with its claim, so that a buffer which is reused allocates nothing.
+#[derive(Clone)]
+pub(super) struct Claim(pub(super) Arc<Extent>);
 
 /// Memory that a peer on this host may still touch, until `is_gone` says that it cannot.
 struct Retired {
@@ -114,7 +119,10 @@ impl Pool {
                 "cannot lock memory, so it may be swapped out; raise the limit with `ulimit -l`"
             );
         }
-        Ok(Buffer::new(Extent { region, offset: 0, class: len, pool: Weak::new() }, len))
+        Ok(Buffer::new(
+            Claim::new(Extent { region, offset: 0, class: len, pool: Weak::new() }),
+            len,
+        ))
     }
 
     /// Makes a buffer of the caller's own memory, such as an io_uring arena or CUDA pinned memory.
@@ -126,7 +134,7 @@ impl Pool {
         let region = Region::adopt(owner);
         self.0.state.lock().adopted.push(region.clone());
         let len = region.memory.len;
-        Buffer::new(Extent { region, offset: 0, class: len, pool: Weak::new() }, len)
+        Buffer::new(Claim::new(Extent { region, offset: 0, class: len, pool: Weak::new() }), len)
     }
 
     /// Drops adopted memory that is no longer used, and frees memory that was granted to a
@@ -160,16 +168,16 @@ impl Pool {
         let refuse = |reason: String| Error::Memory { len, reason };
         let class = class_of(len).ok_or_else(|| refuse("no machine has that much".into()))?;
         let free = self.0.state.lock().pop(class);
-        let reused = free.is_some();
-        let (region, offset) = match free {
-            Some(free) => free,
-            None if class <= SHARED_CLASS_BYTES => {
-                self.cut(class).map_err(|e| refuse(e.to_string()))?
-            }
-            None => (self.arena(class, fault).map_err(|e| refuse(e.to_string()))?, 0),
+        if let Some(claim) = free {
+            return Ok((Buffer::new(claim, len), true));
+        }
+        let fresh = match class <= SHARED_CLASS_BYTES {
+            true => self.cut(class),
+            false => self.arena(class, fault).map(|arena| (arena, 0)),
         };
+        let (region, offset) = fresh.map_err(|error| refuse(error.to_string()))?;
         let pool = Arc::downgrade(&self.0);
-        Ok((Buffer::new(Extent { region, offset, class, pool }, len), reused))
+        Ok((Buffer::new(Claim::new(Extent { region, offset, class, pool }), len), false))
     }
 
     fn cut(&self, class: usize) -> io::Result<(Arc<Region>, usize)> {
@@ -209,7 +217,7 @@ fn class_of(len: usize) -> Option<usize> {
 }
 
 impl State {
-    fn pop(&mut self, class: usize) -> Option<(Arc<Region>, usize)> {
+    fn pop(&mut self, class: usize) -> Option<Arc<Claim>> {
         let free = self.free.get_mut(&class)?.pop()?;
         if class > SHARED_CLASS_BYTES {
             self.cached_bytes -= class;
@@ -218,25 +226,51 @@ impl State {
     }
 }
 
-impl Drop for Extent {
-    fn drop(&mut self) {
-        let Some(pool) = self.pool.upgrade() else { return };
+impl Claim {
+    fn new(extent: Extent) -> Arc<Self> {
+        Arc::new(Self(Arc::new(extent)))
+    }
+
+    /// The extent, unless anything else has a part of it.
+    fn whole(this: &mut Arc<Self>) -> Option<&mut Extent> {
+        Arc::get_mut(&mut Arc::get_mut(this)?.0)
+    }
+
+    /// Lets go of a claim. If it is the last on its extent, that is free.
+    pub(super) fn give_back(mut this: Arc<Self>) {
+        let Some(extent) = Self::whole(&mut this) else { return };
+        let (Some(pool), class) = (extent.home(), extent.class) else { return };
         // Declared before the guard, so that evicted arenas are unmapped after the lock is gone.
         let mut evicted = Vec::new();
         let mut state = pool.state.lock();
-        if self.class > SHARED_CLASS_BYTES {
-            if self.class > pool.cache_bytes {
-                return;
-            }
+        if class > SHARED_CLASS_BYTES {
             // The size freed last is the likeliest to be wanted next, so older ones make room.
-            while state.cached_bytes + self.class > pool.cache_bytes {
+            while state.cached_bytes + class > pool.cache_bytes {
                 let largest = state.free.iter().rfind(|(_, list)| !list.is_empty());
                 let Some((&class, _)) = largest else { break };
-                evicted.push(state.pop(class));
+                evicted.extend(state.pop(class));
             }
-            state.cached_bytes += self.class;
+            state.cached_bytes += class;
         }
-        state.free.entry(self.class).or_default().push((self.region.clone(), self.offset));
+        evicted.iter_mut().filter_map(Self::whole).for_each(|extent| extent.pool = Weak::new());
+        state.free.entry(class).or_default().push(this);
+    }
+}
+
+impl Extent {
+    /// The pool that takes it back, if any.
+    fn home(&self) -> Option<Arc<Shared>> {
+        self.pool.upgrade().filter(|pool| self.class <= SHARED_CLASS_BYTES.max(pool.cache_bytes))
+    }
+}
+
+impl Drop for Extent {
+    /// For an extent whose last two claims went at the same moment, so that neither was the last.
+    fn drop(&mut self) {
+        if self.home().is_some() {
+            let (region, pool) = (self.region.clone(), self.pool.clone());
+            Claim::give_back(Claim::new(Self { region, pool, ..*self }));
+        }
     }
 }
 

@@ -108,7 +108,12 @@ impl Stores {
 unsafe fn stream_in_one_piece(from: *const [u8; 64], to: *mut [u8; 64], lines: usize) {
     for at in 0..lines {
         // SAFETY: the caller's promise.
-        unsafe { x86::_mm512_stream_si512(to.add(at).cast(), bytemuck::cast(*from.add(at))) };
+        unsafe {
+            x86::_mm512_stream_si512(
+                to.add(at).cast(),
+                x86::_mm512_loadu_si512(from.add(at).cast()),
+            )
+        };
     }
 }
 

@@ -155,7 +155,7 @@ impl Post {
 }
 
 /// Names a transfer within its group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Key {
     origin: u64,

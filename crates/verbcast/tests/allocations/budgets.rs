@@ -40,16 +40,18 @@ fn within(budget: [f64; 3], cluster: &mut Cluster, mut run: impl FnMut(&mut Clus
 }
 
 #[test]
-fn a_multicast_stays_within_its_budget() {
+fn a_multicast_stays_within_its_budget_and_allocates_nothing() {
     let cluster = &mut cluster();
     for (len, count, until, budget) in [
+        // First, since the sender's log grows until it has held a whole window.
+        (64, 1000, Until::Free, [50.0, 50.0, 100.0]),
         (64, 1, Until::Free, [3.2, 3.2, 6.0]),
         (64, 1, Until::AllHold, [6.0, 6.0, 6.1]),
-        (64, 1000, Until::Free, [50.0, 50.0, 100.0]),
         (LARGE, 1, Until::AllHold, [77.0, 21.0, 45.0]),
     ] {
         let payload = cluster.payload(len);
-        within(budget, cluster, |cluster| cluster.multicast(&payload, count, until));
+        let allocated = within(budget, cluster, |it| it.multicast(&payload, count, until));
+        assert_eq!(allocated, 0, "{count} of {len} bytes");
     }
 }
 

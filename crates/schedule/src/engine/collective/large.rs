@@ -1,12 +1,10 @@
 //! Runs a large collective as a transfer, which the next call of its kind uses again.
 
-use verbcast_fabric::{Buffer, Loan};
-
 use super::{Call, Collective, shape, small};
 use crate::engine::Error;
 use crate::engine::group::Roster;
 use crate::engine::message::{Fixed, Notice, Open, Stage};
-use crate::engine::transfer::{Job, Transfer};
+use crate::engine::transfer::{Job, Shelf, Transfer};
 
 /// How many transfers a group keeps.
 const TRANSFERS: usize = 16;
@@ -14,17 +12,12 @@ const TRANSFERS: usize = 16;
 /// All that a transfer's job follows from.
 type Name = (u64, u64, bool);
 
-/// The transfers of recent calls, the newest last.
+/// The transfers of recent calls.
 #[derive(Default)]
-pub(super) struct Large(Vec<(Name, Box<Transfer>)>);
+pub(super) struct Large(Shelf<Name, TRANSFERS>);
 
 fn name(call: &Call, collective: &Collective) -> Name {
     (call.len, call.shape_key, collective.in_place)
-}
-
-/// A transfer that has no memory yet.
-pub(super) fn transfer(job: Job, roster: &Roster) -> Box<Transfer> {
-    Transfer::new(job, <[Buffer; 2]>::default().map(Loan::from), roster)
 }
 
 impl Large {
@@ -34,8 +27,8 @@ impl Large {
         collective: &Collective,
         roster: &Roster,
     ) -> Box<Transfer> {
-        if let Some(index) = self.0.iter().rposition(|it| it.0 == name(call, collective)) {
-            return self.0.remove(index).1;
+        if let Some(transfer) = self.0.take(&name(call, collective)) {
+            return transfer;
         }
         let method = collective.method;
         let (plan, layout) = (method.large)(&roster.planner, collective, shape(collective, roster));
@@ -50,14 +43,11 @@ impl Large {
             starts_full: collective.starts_full(roster.rank),
             sends_direct: false,
         };
-        transfer(job, roster)
+        Transfer::new(job, roster)
     }
 
     pub(super) fn keep(&mut self, call: &Call, collective: &Collective, transfer: Box<Transfer>) {
-        if self.0.len() == TRANSFERS {
-            self.0.remove(0);
-        }
-        self.0.push((name(call, collective), transfer));
+        self.0.keep(name(call, collective), transfer);
     }
 }
 

@@ -163,7 +163,7 @@ impl Collectives {
                     let mut exchange = Exchange { sequence, call, input, output };
                     let swapped = exchange.swap_labels(next, roster, turn)?;
                     if swapped && let Some(job) = exchange.rest(roster) {
-                        *state = lend(large::transfer(job, roster), buffers, turn);
+                        *state = lend(Transfer::new(job, roster), buffers, turn);
                         continue;
                     }
                     swapped

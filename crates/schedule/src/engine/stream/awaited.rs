@@ -1,9 +1,8 @@
 //! Sends that have been posted, and what each waits for.
 
-use std::collections::BTreeMap;
-
 use smallvec::SmallVec;
 
+use super::by_id::ById;
 use crate::engine::{Error, Outcome, Resources};
 use crate::plan::Rank;
 
@@ -15,19 +14,18 @@ pub(super) struct Wait {
     pub(super) wanted: usize,
     pub(super) got: usize,
     /// The receivers that may yet count, sorted.
-    pub(super) open: SmallVec<[Rank; 4]>,
+    pub(super) open: SmallVec<[Rank; 16]>,
     /// How many of the transfer and the log must still let go of the payload.
     pub(super) users: u8,
 }
 
-/// By ID.
 #[derive(Default)]
-pub(super) struct Awaited(BTreeMap<u64, Wait>);
+pub(super) struct Awaited(ById<Wait>);
 
 impl Awaited {
     /// Oldest first.
     pub(super) fn iter(&self) -> impl Iterator<Item = (u64, &Wait)> {
-        self.0.iter().map(|(&id, wait)| (id, wait))
+        self.0.iter()
     }
 
     pub(super) fn insert(&mut self, id: u64, wait: Wait, resources: &mut Resources) {
@@ -44,7 +42,7 @@ impl Awaited {
         resources: &mut Resources,
     ) {
         let mut next = before + 1;
-        while let Some((&id, wait)) = self.0.range(next..).next().filter(|(id, _)| **id <= held) {
+        while let Some((id, wait)) = self.0.first_from(next).filter(|(id, _)| *id <= held) {
             if !wait.answers {
                 self.count(id, from, Ok(()), resources);
             }
@@ -59,7 +57,7 @@ impl Awaited {
         acknowledged: bool,
         resources: &mut Resources,
     ) {
-        if let Some(&Wait { wanted, answers: true, .. }) = self.0.get(&id) {
+        if let Some(&Wait { wanted, answers: true, .. }) = self.0.get(id) {
             let word =
                 acknowledged.then_some(()).ok_or(Error::Unacknowledged { wanted, rank: from });
             self.count(id, from, word, resources);
@@ -68,19 +66,21 @@ impl Awaited {
 
     /// The transfer, or the log, has let go of the payload.
     pub(super) fn on_released(&mut self, id: u64, resources: &mut Resources) {
-        self.0.entry(id).and_modify(|wait| wait.users = wait.users.saturating_sub(1));
+        if let Some(wait) = self.0.get_mut(id) {
+            wait.users = wait.users.saturating_sub(1);
+        }
         self.settle(id, None, resources);
     }
 
     pub(super) fn on_gone(&mut self, rank: Rank, error: &Error, resources: &mut Resources) {
-        for id in self.0.keys().copied().collect::<Vec<_>>() {
+        for id in self.0.ids() {
             self.count(id, rank, Err(error.clone()), resources);
         }
     }
 
     /// Counts a receiver for a message, or with an error rules it out.
     fn count(&mut self, id: u64, from: Rank, word: Result<(), Error>, resources: &mut Resources) {
-        if let Some(wait) = self.0.get_mut(&id)
+        if let Some(wait) = self.0.get_mut(id)
             && let Ok(index) = wait.open.binary_search(&from)
         {
             wait.open.remove(index);
@@ -92,18 +92,18 @@ impl Awaited {
 
     /// Completes a send if there is an error, or nothing more to wait for.
     pub(super) fn settle(&mut self, id: u64, error: Option<Error>, resources: &mut Resources) {
-        if let Some(wait) = self.0.get(&id)
+        if let Some(wait) = self.0.get(id)
             && (error.is_some() || (wait.got >= wait.wanted && wait.users == 0))
         {
             resources
                 .tickets
                 .finish(wait.ticket, Outcome { error, kept: true, ..Outcome::default() });
-            self.0.remove(&id);
+            self.0.remove(id);
         }
     }
 
     pub(super) fn abort(&mut self, error: &Error, resources: &mut Resources) {
-        while let Some((&id, _)) = self.0.first_key_value() {
+        while let Some((id, _)) = self.0.first_from(0) {
             self.settle(id, Some(error.clone()), resources);
         }
     }

@@ -24,7 +24,7 @@ impl Streams {
             self.endings.iter().map(|it| Entry::Seen(it.origin, it.id)).collect();
         for member in roster.members.iter().filter(|member| member.stream.seen != 0) {
             entries.push(Entry::Seen(member.origin, member.stream.seen));
-            for (&id, large) in &member.stream.large {
+            for (id, large) in member.stream.large.iter() {
                 entries
                     .extend(large.partly_held().map(|runs| Entry::Lacks(member.origin, id, runs)));
             }
@@ -81,7 +81,8 @@ impl Streams {
             }
         }
         old.receiver.notify(resources);
-        let large = roster.members.iter().flat_map(|member| member.stream.large.values());
+        let large =
+            roster.members.iter().flat_map(|member| member.stream.large.iter().map(|it| it.1));
         let runs = large.filter_map(Large::partly_held).flatten();
         recovery.kept_blocks = runs.map(|run| run.end - run.start).sum();
         let ranks = |was: Rank| renumbered[was.index()];

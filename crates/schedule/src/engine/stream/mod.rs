@@ -5,6 +5,7 @@
 //! multicasts and direct messages in order without any relay having to stay for that.
 
 mod awaited;
+mod by_id;
 mod credit;
 mod direct;
 mod inherit;
@@ -16,8 +17,10 @@ mod rest;
 mod send;
 mod waiting;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasherDefault, DefaultHasher};
 
+use by_id::ById;
 use bytemuck::Zeroable;
 use credit::Account;
 use direct::Direct;
@@ -35,12 +38,23 @@ use super::group::{Roster, Turn};
 use super::message::{Key, Open, Post};
 use super::peers::Peers;
 use super::recovery::Handover;
-use super::transfer::{Job, Transfer};
+use super::transfer::{Job, Shelf, Transfer};
 use super::{Cause, Error, Resources};
 use crate::plan::{Layout, Plan, Rank, Schedule, Shape};
 
-/// The most transfers that peers may have opened before this member has begun them.
+/// The most edges that peers may have opened before this member has begun their transfers.
 const MAX_EARLY: usize = 1 << 20;
+/// How many transfers are kept for later messages: as many as one sender's credit allows at once.
+const SHELVED: usize = 64;
+
+/// All that the plan for a whole message follows from.
+#[derive(Clone, Copy, PartialEq)]
+struct Way {
+    root: Rank,
+    only: Option<Rank>,
+    schedule: u8,
+    blocks: u64,
+}
 
 /// The streams between this member and one other.
 #[derive(Default)]
@@ -61,18 +75,18 @@ pub(super) struct Lane {
     /// Its messages that the application has yet to take, in order.
     arrivals: VecDeque<Arrival>,
     /// Its large messages that have not both landed and been taken, by ID.
-    large: BTreeMap<u64, Large>,
+    large: ById<Large>,
 }
 
 #[derive(Default)]
 pub(super) struct Streams {
     sender: Sender,
     pub(super) receiver: Receiver,
-    /// Oldest first, which is also their priority.
-    #[expect(clippy::vec_box, reason = "they are large, and leave from the front")]
-    transfers: Vec<Box<Transfer>>,
-    /// Openings of transfers that this member has yet to start.
-    early: BTreeMap<Key, Vec<(Rank, Open)>>,
+    /// Oldest first, which is also their priority. One that resumes a message has no way.
+    transfers: Vec<(Box<Transfer>, Option<Way>)>,
+    shelf: Shelf<Way, SHELVED>,
+    /// Openings of transfers that this member has yet to start. Their order is the same in every run.
+    early: HashMap<(Key, Rank), Open, BuildHasherDefault<DefaultHasher>>,
     /// What the members brought from earlier generations.
     pub(super) handover: Handover,
     endings: Vec<Ending>,
@@ -97,66 +111,73 @@ impl Streams {
     }
 
     pub(super) fn transfer(&mut self, key: Key) -> Option<&mut Transfer> {
-        self.transfers.iter_mut().map(Box::as_mut).find(|transfer| transfer.key() == key)
+        self.transfers
+            .iter_mut()
+            .map(|(transfer, _)| &mut **transfer)
+            .find(|transfer| transfer.key() == key)
     }
 
     pub(super) fn on_open(&mut self, from: Rank, open: Open) -> Result<(), Error> {
         if let Some(transfer) = self.transfer(open.key) {
             return transfer.on_open(from, open);
         }
-        let is_full = self.early.len() >= MAX_EARLY;
-        let opens = self.early.entry(open.key).or_default();
-        if is_full || opens.iter().any(|(rank, _)| *rank == from) {
+        if self.early.len() >= MAX_EARLY || self.early.contains_key(&(open.key, from)) {
             return Err(Error::protocol(from, "it opened too many edges"));
         }
-        opens.push((from, open));
+        self.early.insert((open.key, from), open);
         Ok(())
     }
 
-    /// Starts this member's part in moving the payload of `post`. `only` is the receiver of a
-    /// direct message.
+    /// Starts this member's part in moving the payload of `post`, which `lend` puts in its
+    /// argument. `only` is the receiver of a direct message.
     fn begin(
         &mut self,
         roster: &Roster,
         (root, only): (Rank, Option<Rank>),
         post: &Post,
-        output: Loan,
+        lend: impl FnOnce(&mut Loan),
         resources: &Resources,
     ) -> Result<(), Error> {
         let layout = Layout::new(post.len as usize, 1, 1).in_blocks(post.block_bytes as usize);
         let (blocks, starts_full) = (layout.blocks(), root == roster.rank);
         let rest = Rest::new(&self.handover, roster, (root, only), post, blocks);
         let held = rest.as_ref().map_or_else(Vec::new, |rest| rest.held.clone());
-        let shape = Shape { members: roster.len(), rank: roster.rank, root, blocks };
-        let plan: Box<dyn Plan> = match (rest, only) {
-            (Some(rest), _) => Box::new(rest),
-            (None, None) => roster.planner.broadcast(Schedule::ALL[post.schedule as usize], shape),
-            (None, Some(to)) => Box::new(Direct {
-                other: if starts_full { to } else { root },
-                sends: starts_full,
-                blocks,
-            }),
-        };
+        let way = rest.is_none().then_some(Way { root, only, schedule: post.schedule, blocks });
+        let mut transfer = way.and_then(|way| self.shelf.take(&way)).unwrap_or_else(|| {
+            let shape = Shape { members: roster.len(), rank: roster.rank, root, blocks };
+            let schedule = Schedule::ALL[post.schedule as usize];
+            let plan: Box<dyn Plan> = match (rest, only) {
+                (Some(rest), _) => Box::new(rest),
+                (None, None) => roster.planner.broadcast(schedule, shape),
+                (None, Some(to)) => Box::new(Direct {
+                    other: if starts_full { to } else { root },
+                    sends: starts_full,
+                    blocks,
+                }),
+            };
+            let job = Job {
+                plan,
+                kernel: BROADCAST.kernel,
+                layout,
+                starts: [0; 2],
+                touched_bytes: layout.bytes(),
+                in_place: false,
+                starts_full,
+                sends_direct: starts_full && only.is_some(),
+            };
+            Transfer::new(job, roster)
+        });
         let key = Key::message(root, post.id);
-        let job = Job {
-            plan,
-            kernel: BROADCAST.kernel,
-            layout,
-            starts: [0; 2],
-            touched_bytes: post.len as usize,
-            in_place: false,
-            starts_full,
-            sends_direct: starts_full && only.is_some(),
-        };
-        let mut transfer = Transfer::new(job, [Buffer::default().into(), output], roster);
+        transfer.resize(layout, layout.bytes(), roster);
+        lend(transfer.output_mut());
         transfer.start(key, Call::zeroed(), false, resources);
         held.into_iter().flatten().for_each(|block| transfer.hold(block));
-        self.transfers.push(transfer);
-        self.early
-            .remove(&key)
-            .into_iter()
-            .flatten()
-            .try_for_each(|(from, open)| self.on_open(from, open))
+        transfer.take_openings(|from| match self.early.is_empty() {
+            true => None,
+            false => self.early.remove(&(key, from)),
+        });
+        self.transfers.push((transfer, way));
+        Ok(())
     }
 
     pub(super) fn advance(
@@ -170,14 +191,14 @@ impl Streams {
         self.post_queued(roster, turn)?;
         self.accept_within_budget(roster, turn.resources)?;
         let mut index = 0;
-        while let Some(transfer) = self.transfers.get_mut(index) {
+        while let Some((transfer, _)) = self.transfers.get_mut(index) {
             let key = transfer.key();
             let over = match transfer.advance(roster, turn) {
                 // Nobody else waits for this payload, so the group can go on without it.
                 Err(gone @ (Error::Left { .. } | Error::Failed { cause: Cause::Died, .. }))
                     if transfer.sends_direct() =>
                 {
-                    drop(self.transfers.remove(index).abort(roster, turn.peers));
+                    drop(self.transfers.remove(index).0.abort(roster, turn.peers));
                     self.sender.awaited.settle(key.id, Some(gone), turn.resources);
                     turn.moved = true;
                     continue;
@@ -193,15 +214,16 @@ impl Streams {
                 continue;
             }
             turn.moved = true;
-            let loans = self.transfers.remove(index).into_loans();
-            match sender {
-                Some(sender) => {
-                    self.receiver.on_over(roster, sender, key.id, loans, turn.resources)
-                }
-                None => {
-                    drop(loans);
-                    self.sender.awaited.on_released(key.id, turn.resources);
-                }
+            let (mut transfer, way) = self.transfers.remove(index);
+            if let Some(sender) = sender {
+                self.receiver.on_over(roster, sender, &mut transfer, turn.resources);
+            }
+            transfer.output_mut().renew(Buffer::default());
+            if let Some(way) = way {
+                self.shelf.keep(way, transfer);
+            }
+            if sender.is_none() {
+                self.sender.awaited.on_released(key.id, turn.resources);
             }
         }
         self.receiver.report(roster, turn.peers);
@@ -217,15 +239,15 @@ impl Streams {
         peers: &mut Peers,
         resources: &mut Resources,
     ) {
-        for transfer in std::mem::take(&mut self.transfers) {
+        for (transfer, _) in std::mem::take(&mut self.transfers) {
             let (key, held) = (transfer.key(), transfer.held_runs());
             let loans = transfer.abort(roster, peers);
             let lane = key.sender().map(|sender| &mut roster.members[sender.index()].stream);
-            if let Some(large) = lane.and_then(|lane| lane.large.get_mut(&key.id)) {
+            if let Some(large) = lane.and_then(|lane| lane.large.get_mut(key.id)) {
                 large.interrupt(loans, held, error, resources);
             }
         }
-        for (from, open) in std::mem::take(&mut self.early).into_values().flatten() {
+        for ((_, from), open) in std::mem::take(&mut self.early) {
             if let Some(link) = roster.granting(from, peers) {
                 open.grants().into_iter().for_each(|grant| link.release(grant));
             }

@@ -69,9 +69,8 @@ impl Streams {
             let Some(to) = terms.to.map_or(Some(None), |was| renumber(was).map(Some)) else {
                 continue;
             };
-            let (copy, ticket) =
-                (resources.pool.copy_of(&header)?.freeze(), resources.tickets.issue());
-            resumed.push(Resumption { header: copy, to, ticket: Ticket(ticket) });
+            let ticket = resources.tickets.issue();
+            resumed.push(Resumption { header: header.clone(), to, ticket: Ticket(ticket) });
             let terms = Terms { to, until: Until::AllHold };
             self.sender.queue.push_back(Queued {
                 terms,
@@ -107,7 +106,13 @@ impl Streams {
                 }
                 unaware.for_each(|rank| send_post(&post, [&inline, &[]], rank, roster, turn.peers));
                 if !post.is_small() && lacking.count() != 0 {
-                    self.begin(roster, (roster.rank, to), &post, payload.into(), turn.resources)?;
+                    self.begin(
+                        roster,
+                        (roster.rank, to),
+                        &post,
+                        |it| it.renew_frozen(payload),
+                        turn.resources,
+                    )?;
                 }
             }
             self.sender.unfinished.pop_front();

@@ -23,7 +23,7 @@ pub(super) struct Terms {
 /// A message that waits for credit or for a link.
 pub(super) struct Queued {
     pub(super) terms: Terms,
-    pub(super) header: Vec<u8>,
+    pub(super) header: Frozen,
     pub(super) payload: Frozen,
     /// `None` once the group has failed, and the message waits for the next generation.
     pub(super) ticket: Option<usize>,
@@ -165,7 +165,8 @@ impl Streams {
             Payload::Slice(bytes) => resources.pool.copy_of(bytes)?.freeze(),
             Payload::Frozen(frozen) => frozen.clone(),
         };
-        let (header, ticket) = (message.header.to_vec(), Some(resources.tickets.issue()));
+        let header = resources.pool.copy_of(message.header)?.freeze();
+        let ticket = Some(resources.tickets.issue());
         self.sender.queue.push_back(Queued { terms, header, payload, ticket, is_resumed: false });
         Ok(ticket)
     }
@@ -213,7 +214,13 @@ impl Streams {
             let post = self.sender.post(terms, [&header, inline], large, roster, turn.peers);
             self.sender.await_post(terms, &post, ticket, roster, turn.resources);
             if large.is_some() {
-                self.begin(roster, (roster.rank, terms.to), &post, payload.into(), turn.resources)?;
+                self.begin(
+                    roster,
+                    (roster.rank, terms.to),
+                    &post,
+                    |it| it.renew_frozen(payload),
+                    turn.resources,
+                )?;
             }
         }
         Ok(())

@@ -69,13 +69,13 @@ impl Streams {
     ) -> Option<Vec<Rank>> {
         roster.others().find_map(|sender| {
             let mut large = roster.members[sender.index()].stream.large.iter();
-            let (&id, _) = large.find(|(_, large)| large.ticket() == Some(ticket))?;
+            let (id, _) = large.find(|(_, large)| large.ticket() == Some(ticket))?;
             Some(self.awaited_by_transfer(Key::message(sender, id), roster, peers))
         })
     }
 
     fn awaited_by_transfer(&self, key: Key, roster: &Roster, peers: &Peers) -> Vec<Rank> {
-        let transfer = self.transfers.iter().find(|transfer| transfer.key() == key);
+        let transfer = self.transfers.iter().map(|it| &it.0).find(|transfer| transfer.key() == key);
         transfer.map_or_else(Vec::new, |transfer| transfer.awaited(roster, peers))
     }
 

@@ -27,6 +27,11 @@ impl Transfer {
         Ok(())
     }
 
+    /// Right after the start: takes each peer's opening from `early`, if it has come.
+    pub(in crate::engine) fn take_openings(&mut self, mut early: impl FnMut(Rank) -> Option<Open>) {
+        self.edges.iter_mut().for_each(|edge| edge.theirs = early(edge.rank));
+    }
+
     pub(in crate::engine) fn on_stage(&mut self, from: Rank, stage: Stage) -> Result<(), Error> {
         let edge = self.edge(from)?;
         // The peer's word sizes memory here, so it counts for no more than will be sent.

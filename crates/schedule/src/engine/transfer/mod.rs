@@ -9,6 +9,7 @@ mod edge;
 mod inbound;
 mod memory;
 mod route;
+mod shelf;
 mod step;
 
 use std::collections::VecDeque;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 use edge::{Edge, Via};
 pub(super) use memory::{Slices, Spares};
+pub(super) use shelf::Shelf;
 use verbcast_fabric::{Access, Buffer, Frozen, Loan, Stores};
 
 use super::collective::{Call, Kernel};
@@ -83,20 +85,19 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    /// A transfer that is yet to be [started](Self::start).
-    pub(super) fn new(job: Job, loans: [Loan; 2], roster: &Roster) -> Box<Self> {
-        let (Cost { byte_s, cores, .. }, hosts) = (roster.planner.cost, &roster.planner.hosts);
-        let neighbours = hosts.members()[hosts.of(roster.rank) as usize].len();
+    /// A transfer that has no memory, and is yet to be [started](Self::start).
+    pub(super) fn new(job: Job, roster: &Roster) -> Box<Self> {
+        let (layout, touched_bytes) = (job.layout, job.touched_bytes);
         let mut step = Step::default();
         let edges = Edge::all_of(&*job.plan, &mut step);
         let words = if job.starts_full { 0 } else { job.layout.blocks().div_ceil(64) as usize };
-        Box::new(Self {
-            stores: Stores::for_work(job.touched_bytes, neighbours),
-            paced: cores.is_none() && byte_s * job.layout.block_bytes() as f64 >= PACED_STEP_S,
+        let mut transfer = Box::new(Self {
+            stores: Stores::Cached,
+            paced: false,
             job,
             key: Key::zeroed(),
             call: Call::zeroed(),
-            loans,
+            loans: [(); 2].map(|()| Buffer::default().into()),
             borrows: false,
             scratch: None,
             parcels: Vec::new(),
@@ -110,7 +111,23 @@ impl Transfer {
             held: vec![0; words],
             missing: 0,
             running: None,
-        })
+        });
+        transfer.resize(layout, touched_bytes, roster);
+        transfer
+    }
+
+    /// Changes the job's lengths, but not its number of blocks.
+    pub(super) fn resize(&mut self, layout: Layout, touched_bytes: usize, roster: &Roster) {
+        let (Cost { byte_s, cores, .. }, hosts) = (roster.planner.cost, &roster.planner.hosts);
+        let neighbours = hosts.members()[hosts.of(roster.rank) as usize].len();
+        (self.job.layout, self.job.touched_bytes) = (layout, touched_bytes);
+        self.stores = Stores::for_work(touched_bytes, neighbours);
+        self.paced = cores.is_none() && byte_s * layout.block_bytes() as f64 >= PACED_STEP_S;
+    }
+
+    /// The output, before the transfer starts or after it is over.
+    pub(super) fn output_mut(&mut self) -> &mut Loan {
+        &mut self.loans[1]
     }
 
     /// If it `borrows`, it moves only in turns that have the caller's slices, and all of its links
@@ -248,10 +265,6 @@ impl Transfer {
     /// The payload, once all of it is here and no peer can write it any more. Relaying goes on.
     pub(super) fn freeze(&mut self) -> Option<Frozen> {
         (self.missing == 0).then(|| self.loans[1].freeze())?
-    }
-
-    pub(super) fn into_loans(self) -> [Loan; 2] {
-        self.loans
     }
 
     /// Stops, and releases the peers' grants. That follows all writes made so far, so it is the

@@ -1,7 +1,6 @@
 //! A large message at its receiver: offered, then accepted into the pool or the application's
 //! buffer, then landed.
 
-use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
 
@@ -10,7 +9,7 @@ use verbcast_fabric::{Buffer, Frozen, Loan};
 use super::Receiver;
 use crate::engine::group::Roster;
 use crate::engine::message::Post;
-use crate::engine::stream::Streams;
+use crate::engine::stream::{ById, Streams};
 use crate::engine::transfer::Transfer;
 use crate::engine::{Error, MAX_BLOCK_BYTES, MAX_BLOCKS, Outcome, Resources};
 use crate::plan::{Rank, Schedule};
@@ -109,17 +108,17 @@ fn hand_back(
 }
 
 impl Streams {
-    /// Starts receiving a message into `loan`.
+    /// Starts receiving a message into what `lend` makes of its argument.
     pub(super) fn begin_receiving(
         &mut self,
         roster: &Roster,
         sender: Rank,
         post: &Post,
-        loan: Loan,
+        lend: impl FnOnce(&mut Loan),
         resources: &Resources,
     ) -> Result<(), Error> {
         let only = (post.flags & Post::DIRECT != 0).then_some(roster.rank);
-        self.begin(roster, (sender, only), post, loan, resources)
+        self.begin(roster, (sender, only), post, lend, resources)
     }
 
     /// Starts receiving a message into the pool, if it is still only offered.
@@ -131,7 +130,7 @@ impl Streams {
         resources: &mut Resources,
     ) -> Result<(), Error> {
         let Some(&mut Large { post, state: ref mut state @ State::Offered, .. }) =
-            roster.members[sender.index()].stream.large.get_mut(&id)
+            roster.members[sender.index()].stream.large.get_mut(id)
         else {
             return Ok(());
         };
@@ -139,7 +138,7 @@ impl Streams {
         self.receiver.charged += buffer.len();
         resources.charged += buffer.len();
         *state = State::Pooled(Claim::None);
-        self.begin_receiving(roster, sender, &post, buffer.into(), resources)
+        self.begin_receiving(roster, sender, &post, |it| it.renew(buffer), resources)
     }
 
     /// Takes in offered messages, oldest first, while the budget has room for them.
@@ -150,7 +149,7 @@ impl Streams {
     ) -> Result<(), Error> {
         while let Some(&(sender, id)) = self.receiver.offered.front() {
             if let Some(Large { post, state: State::Offered, .. }) =
-                roster.members[sender.index()].stream.large.get(&id)
+                roster.members[sender.index()].stream.large.get(id)
                 && !self.receiver.waits_for_buffers
             {
                 let budget = resources.settings.memory_budget;
@@ -184,11 +183,17 @@ impl Streams {
     ) -> Result<(), Error> {
         let lane = &mut roster.members[sender.index()].stream;
         let payload = self.receiver.take_landed(&mut lane.large, id, resources);
-        let large = lane.large.get_mut(&id).map(|large| (large.post, &mut large.state));
+        let large = lane.large.get_mut(id).map(|large| (large.post, &mut large.state));
         match (large, into) {
             (Some((post, state @ State::Offered)), Some((ticket, buffer))) if failure.is_none() => {
                 *state = State::Own(ticket);
-                return self.begin_receiving(roster, sender, &post, buffer.into(), resources);
+                return self.begin_receiving(
+                    roster,
+                    sender,
+                    &post,
+                    |it| it.renew(buffer),
+                    resources,
+                );
             }
             (Some((_, State::Offered)), None) if failure.is_none() => {
                 self.accept_into_pool(roster, sender, id, resources)?;
@@ -216,12 +221,12 @@ impl Receiver {
 
     pub(super) fn take_landed(
         &mut self,
-        large: &mut BTreeMap<u64, Large>,
+        large: &mut ById<Large>,
         id: u64,
         resources: &mut Resources,
     ) -> Option<Frozen> {
         let Some(Large { state: State::Landed(payload), .. }) =
-            large.get(&id).is_some_and(Large::is_held).then(|| large.remove(&id))?
+            large.get(id).is_some_and(Large::is_held).then(|| large.remove(id))?
         else {
             return None;
         };
@@ -239,7 +244,7 @@ impl Receiver {
         resources: &mut Resources,
     ) -> bool {
         let (id, lane) = (transfer.key().id, &mut roster.members[sender.index()].stream);
-        let Some(Large { state: state @ State::Pooled(_), .. }) = lane.large.get_mut(&id) else {
+        let Some(Large { state: state @ State::Pooled(_), .. }) = lane.large.get_mut(id) else {
             return false;
         };
         let Some(payload) = transfer.freeze() else { return false };
@@ -260,14 +265,17 @@ impl Receiver {
         &mut self,
         roster: &mut Roster,
         sender: Rank,
-        id: u64,
-        loans: [Loan; 2],
+        transfer: &mut Transfer,
         resources: &mut Resources,
     ) {
+        let (id, mut buffers) = (transfer.key().id, Default::default());
         let large = &mut roster.members[sender.index()].stream.large;
-        if let Some(&Large { state: State::Own(ticket), .. }) = large.get(&id) {
-            large.remove(&id);
-            resources.tickets.finish_with(ticket, None, loans);
+        if let Some(&Large { state: State::Own(ticket), .. }) = large.get(id) {
+            large.remove(id);
+            transfer.swap(&mut buffers);
+            resources
+                .tickets
+                .finish(ticket, Outcome { buffers: Some(buffers), ..Outcome::default() });
             self.may_report(sender);
         }
     }

@@ -24,7 +24,7 @@ impl Receiver {
     ) {
         let (reported, mut arrivals) = (lane.held_here(), Vec::from(mem::take(&mut lane.arrivals)));
         let offered = arrivals.len();
-        for (&id, Large { post, header, state }) in &lane.large {
+        for (id, Large { post, header, state }) in lane.large.iter() {
             // An offer that was taken, and neither received nor dropped, is made again.
             if arrivals[..offered].binary_search_by_key(&id, |it| it.post.id).is_err()
                 && !matches!(state, State::Interrupted(.., Claim::Discard))
@@ -68,11 +68,10 @@ impl Streams {
         resources: &mut Resources,
     ) -> Result<(), Error> {
         for sender in roster.others() {
-            let ids: Vec<_> = roster.members[sender.index()].stream.large.keys().copied().collect();
-            for id in ids {
-                let large = roster.members[sender.index()].stream.large.get_mut(&id);
+            for id in roster.members[sender.index()].stream.large.ids() {
+                let large = roster.members[sender.index()].stream.large.get_mut(id);
                 if let Some((post, loan)) = large.map_or(Ok(None), |it| it.resume(resources))? {
-                    self.begin_receiving(roster, sender, &post, loan, resources)?;
+                    self.begin_receiving(roster, sender, &post, |it| *it = loan, resources)?;
                 }
             }
         }
