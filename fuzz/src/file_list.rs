@@ -1,8 +1,7 @@
 //! The list of files that `verbcast copy` sends.
 
-// The command has no library to link to.
+// The command has no library. This is a symbolic link to its file, which `cargo package` follows.
 #[allow(dead_code)]
-#[path = "../../crates/cli/src/copy/list.rs"]
 mod list;
 
 use std::collections::HashMap;

@@ -1,0 +1,1 @@
+../../../crates/cli/src/copy/list.rs
