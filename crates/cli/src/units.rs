@@ -11,18 +11,8 @@ fn split(text: &str) -> Option<(f64, &str)> {
 }
 
 pub fn parse_latency(text: &str) -> Result<Duration, &'static str> {
-    let latency = split(text).and_then(|(value, unit)| {
-        let seconds = match unit.to_lowercase().as_str() {
-            "ns" | "nsec" => 1e-9,
-            // The micro sign, and the Greek letter.
-            "us" | "usec" | "\u{b5}s" | "\u{3bc}s" => 1e-6,
-            "ms" | "msec" => 1e-3,
-            "s" | "sec" => 1.0,
-            "" if value == 0.0 => 0.0,
-            _ => return None,
-        };
-        Duration::try_from_secs_f64(value * seconds).ok()
-    });
+    let has_unit = split(text).is_some_and(|(value, unit)| value == 0.0 || !unit.is_empty());
+    let latency = verbcast::parse_seconds(text).ok().filter(|_| has_unit);
     latency.ok_or("give a time with its unit, such as 800ns, 2us or 1.5ms")
 }
 

@@ -10,31 +10,8 @@ use verbcast_fabric::{Config, Endpoint};
 use verbcast_schedule::engine::{Settings, TICK, Tuning};
 
 use crate::launch::{key_file, variable};
+use crate::parse::{parse_fabric, parse_listen, parse_seconds, parse_size, parse_whole};
 use crate::{Error, Fabric, Interfaces, Key, Node, Pool, Ports, Rank, Schedule};
-
-/// Parses a number of bytes such as `4096`, `64KiB`, `4k` or `1.5 MB`. All units are powers of 1,024.
-pub fn parse_size(text: &str) -> Result<usize, Error> {
-    let size = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
-    size.and_then(|size| size.try_into().ok()).ok_or_else(|| {
-        Error::Invalid(format!("{text:?} is not a size such as 4096, 64KiB or 1.5MiB"))
-    })
-}
-
-/// Parses a number of seconds such as `10` or `0.5s`.
-pub fn parse_seconds(text: &str) -> Result<Duration, Error> {
-    let seconds = text.trim().trim_end_matches('s').trim().parse().ok();
-    seconds
-        .and_then(|it| Duration::try_from_secs_f64(it).ok())
-        .ok_or_else(|| Error::Invalid(format!("{text:?} is not a number of seconds")))
-}
-
-fn parse_fabric(text: &str) -> Result<Option<Fabric>, String> {
-    match text.parse() {
-        Ok(fabric) => Ok(Some(fabric)),
-        Err(_) if text.eq_ignore_ascii_case("auto") => Ok(None),
-        Err(error) => Err(format!("{error}, or auto")),
-    }
-}
 
 /// The caller's value, or else that of the variable.
 fn setting<T, E: Display>(
@@ -94,9 +71,9 @@ settings! {
     /// `verbcast/key` in `$XDG_CONFIG_HOME`, or else in `~/.config`.
     key_file: PathBuf = FromStr::from_str,
     /// This process's rank in its [job](Self::join_job). The default is the launcher's.
-    rank: Rank = |text| text.parse().map(Rank),
+    rank: Rank = |text| parse_whole(text).map(Rank),
     /// How many members the job has, up to 65,536. The default is the launcher's number.
-    size: usize = FromStr::from_str,
+    size: usize = parse_whole,
     /// The `host:port` where rank 0 listens for the job's other members. The default follows from
     /// the launcher's variables.
     rendezvous: String = FromStr::from_str,
@@ -107,7 +84,7 @@ settings! {
     /// [`interfaces`](Self::interfaces), and port 0 for one of the [`ports`](Self::ports). The
     /// default is the loopback interface, which only this host can reach, unless the node has
     /// `interfaces` or a `host_name`, or its job spans hosts.
-    listen: SocketAddr = FromStr::from_str,
+    listen: SocketAddr = parse_listen,
     /// The network interfaces to use, best first, such as `ib0` or `eth1,10.1.0.0/16`. The default
     /// is all that are up, fastest first.
     interfaces: Interfaces = FromStr::from_str,
@@ -118,22 +95,23 @@ settings! {
     host_name: String = FromStr::from_str,
     /// The node's number on its host, by which nodes spread over equally good interfaces and RDMA
     /// ports. In a job the default is the launcher's number, or else the rank; otherwise it is 0.
-    local_rank: usize = FromStr::from_str,
+    local_rank: usize = parse_whole,
     /// Forces every link onto one fabric, without falling back. With `None`, the default, each
     /// link picks its own.
     fabric: Option<Fabric> = parse_fabric,
-    /// The RDMA device. The default is the best one that has an active port.
+    /// The RDMA device. A node that other hosts can reach does not start if it cannot use this
+    /// one. The default is the best one that has an active port.
     device: String = FromStr::from_str,
     /// The RDMA device's port, from 1.
-    ib_port: u8 = FromStr::from_str,
+    ib_port: u8 = parse_whole,
     /// The index into the port's GID table. The default prefers RoCE v2 over IPv4.
-    gid_index: u8 = FromStr::from_str,
+    gid_index: u8 = parse_whole,
     /// The InfiniBand service level. The default is 0.
-    service_level: u8 = FromStr::from_str,
+    service_level: u8 = parse_whole,
     /// The traffic class, which RoCE v2 sends as DSCP and ECN bits. The default is 0.
-    traffic_class: u8 = FromStr::from_str,
+    traffic_class: u8 = parse_whole,
     /// The index into the port's partition key table. The default is 0.
-    pkey_index: u16 = FromStr::from_str,
+    pkey_index: u16 = parse_whole,
     /// How long a peer may be silent before it counts as failed: at least 0.5 s, by default 10 s.
     heartbeat_timeout: Duration = parse_seconds,
     /// How long a join waits for the other members. The default is 60 s.
@@ -220,29 +198,4 @@ impl NodeBuilder {
 /// Any port, on all interfaces or on loopback.
 pub(crate) fn default_listen(is_public: bool) -> SocketAddr {
     (if is_public { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST }, 0).into()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_parse_as_people_type_them() {
-        for text in ["4096", "4k", "4K", "4KB", "4KiB", " 4 KiB ", "4kib", "4_096", "4096B"] {
-            assert_eq!(parse_size(text), Ok(4096), "{text}");
-        }
-        assert_eq!(parse_size("1.5m"), Ok(3 << 19));
-        for text in ["", "-1", "4 bits", "k", "99999999999G"] {
-            assert!(parse_size(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn seconds_may_have_a_unit_and_are_never_negative() {
-        assert_eq!(
-            [parse_seconds("1.5"), parse_seconds("1.5 s")],
-            [(); 2].map(|()| Ok(Duration::from_millis(1500)))
-        );
-        assert!(["-1", "nan", "5ms", "1e99"].iter().all(|text| parse_seconds(text).is_err()));
-    }
 }

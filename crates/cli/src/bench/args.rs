@@ -1,11 +1,11 @@
 //! The command line, and the role that it gives this process.
 
 use std::env;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use verbcast::NodeBuilder;
+use verbcast::{NodeBuilder, parse_size};
 
 use super::output::Format;
 use super::work::{Buffers, Op, Work, parse_sizes};
@@ -62,13 +62,8 @@ pub enum Role {
     Client(NodeBuilder),
 }
 
-/// An IP address, with or without a port.
 fn parse_listen(text: &str) -> Result<SocketAddr, String> {
-    let ip = |_| text.trim().trim_matches(['[', ']']).parse().map(|ip: IpAddr| (ip, 0).into());
-    text.trim().parse().or_else(ip).map_err(|_| {
-        "give an IP address such as 192.0.2.1 or [2001:db8::1]:7400, or put --listen after OP"
-            .into()
-    })
+    verbcast::parse_listen(text).map_err(|error| format!("{error}; or put --listen after OP"))
 }
 
 /// A name, an IPv4 address or an IPv6 address, with its own port if it has one.
@@ -103,6 +98,17 @@ impl Args {
                     .into());
             }
             Some(sizes) => work.sizes = Some(parse_sizes(sizes).map_err(|it| it.to_string())?),
+        }
+        // After `-s 4 KiB` or `-s 4k 8k`, the last word stands where the host does.
+        if let (Some(word), Some(_)) = (&self.host, &work.sizes)
+            && word.len() > 1
+            && parse_size(&format!("1{word}")).is_ok()
+            && word.ends_with(char::is_alphabetic)
+        {
+            return Err(format!(
+                "{word:?} is taken for a host; write sizes without spaces, as in 4KiB,8KiB, or the \
+                 host with its port"
+            ));
         }
         let (role, members) = self.role(node)?;
         let meets = matches!(role, Role::Server(..) | Role::Client(_));

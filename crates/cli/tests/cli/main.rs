@@ -164,6 +164,8 @@ fn a_wrong_call_exits_with_2_and_names_the_mistake() {
         ("bench write --members 3", "2 members"),
         ("bench multicast --members 0", "--members"),
         ("bench multicast --sizes lots", "not a size"),
+        ("bench write -s 4 KiB", "without spaces"),
+        ("bench multicast -s 4k 8k", "without spaces"),
         ("bench multicast --schedule ring", "binomial"),
         ("bench multicast --block-size 0", "1 byte"),
         ("bench multicast --heartbeat-timeout 0.1", "at least 0.5 s"),
@@ -223,7 +225,9 @@ fn a_bad_variable_is_a_wrong_call() {
     for (name, value, expected) in [
         ("FABRIC", "foo", "auto"),
         ("BLOCK_SIZE", "0", "1 byte"),
-        ("GID_INDEX", "-1", "VERBCAST_GID_INDEX"),
+        ("GID_INDEX", "-1", "VERBCAST_GID_INDEX: \"-1\" is not a whole number"),
+        ("IB_PORT", "256", "256 is too large"),
+        ("HEARTBEAT_TIMEOUT", "400ms", "is 400ms, and must be at least 0.5 s"),
     ] {
         let output =
             command("bench multicast").env(format!("VERBCAST_{name}"), value).output().unwrap();
