@@ -29,6 +29,7 @@ pub fn start() {
         _ = io::Write::write_all(&mut io::stderr(), format!("warning: {mistake}\n").as_bytes());
         Targets::new().with_default(LevelFilter::WARN)
     });
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr);
+    let lines = lines.with_ansi(false).log_internal_errors(false);
     tracing_subscriber::registry().with(lines).with(targets).init();
 }

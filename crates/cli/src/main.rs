@@ -22,6 +22,7 @@ use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{Args, Parser};
+use rustix::io::Errno;
 
 /// Measures and plans multicast, starts local members, and shows this host's RDMA devices.
 #[derive(Parser)]
@@ -53,6 +54,15 @@ enum Command {
 /// Exits as for a mistake in a single flag.
 fn wrong_call<A: Args>(command: &'static str, mistake: String) -> ! {
     A::augment_args(clap::Command::new(command)).error(ErrorKind::ValueValidation, mistake).exit()
+}
+
+/// In one write, because members share their stderr.
+fn report(error: &anyhow::Error) {
+    let cause = error.root_cause();
+    let errno =
+        cause.downcast_ref().copied().or_else(|| Errno::from_io_error(cause.downcast_ref()?));
+    let remedy = if errno == Some(Errno::MFILE) { "; raise `ulimit -n`" } else { "" };
+    _ = io::stderr().write_all(format!("error: {error:#}{remedy}\n").as_bytes());
 }
 
 fn main() -> ExitCode {
@@ -90,8 +100,7 @@ fn main() -> ExitCode {
             if let Some(run::Reported(status)) = error.downcast_ref() {
                 return ExitCode::from(*status);
             }
-            // In one write, because members share their stderr.
-            _ = io::stderr().write_all(format!("error: {error:#}\n").as_bytes());
+            report(&error);
             ExitCode::FAILURE
         }
     }

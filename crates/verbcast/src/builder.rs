@@ -181,12 +181,12 @@ impl NodeBuilder {
         config.listen = self.listen.unwrap_or(default_listen(is_public));
         config.interfaces = self.interfaces.unwrap_or_default();
         config.ports = self.ports.unwrap_or_default();
-        config.name = self.host_name;
+        config.host_name = self.host_name;
         config.local_rank = self.local_rank.unwrap_or_default();
         config.fabric = self.fabric.flatten();
         config.pool = Some(Pool::with_cache(settings.memory_budget)?);
         config.verbs.device = self.device;
-        config.verbs.port = self.ib_port;
+        config.verbs.ib_port = self.ib_port;
         config.verbs.gid_index = self.gid_index;
         config.verbs.service_level = self.service_level.unwrap_or_default();
         config.verbs.traffic_class = self.traffic_class.unwrap_or_default();

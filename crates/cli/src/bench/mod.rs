@@ -90,7 +90,7 @@ fn supervise(members: u16) -> Result<()> {
 /// reports its own while its links are still open.
 fn report_first<T>(args: &Args, result: Result<T>) -> Result<T> {
     if let (true, Err(error)) = (args.supervised, &result) {
-        _ = io::stderr().write_all(format!("error: {error:#}\n").as_bytes());
+        crate::report(error);
         process::exit(1);
     }
     result

@@ -240,15 +240,30 @@ fn a_bad_variable_is_a_wrong_call() {
 }
 
 #[test]
-fn a_file_size_limit_is_an_error_and_not_a_signal() {
-    let script = r#"ulimit -f 10000; exec "$0" bench broadcast -s 64MiB"#;
-    let output =
-        Command::new("sh").args(["-c", script, env!("CARGO_BIN_EXE_verbcast")]).output().unwrap();
+fn a_low_limit_is_one_error_that_says_what_to_raise() {
+    for (limit, value) in [("-f", 10_000), ("-n", 5), ("-n", 9), ("-n", 30)] {
+        let script = format!(r#"ulimit {limit} {value}; exec "$0" bench broadcast -s 64MiB"#);
+        let mut shell = Command::new("sh");
+        let (_, stderr) =
+            finish(start(shell.args(["-c", &script, env!("CARGO_BIN_EXE_verbcast")])), 1);
+        let advises = stderr.contains(&format!("raise `ulimit {limit}`"));
+        assert!(advises && stderr.lines().count() == 1, "{limit} {value}: {stderr}");
+        assert!(!stderr.contains("VERBCAST_RENDEZVOUS"), "{stderr}");
+    }
+}
+
+#[test]
+fn rust_log_selects_plain_lines_on_stderr() {
+    let logs = |level| finish(start(command("bench barrier -n 1").env("RUST_LOG", level)), 0).1;
+    assert_eq!(logs(""), "");
+    let lines = logs("info, verbcast::link=debug");
     assert!(
-        output.status.code() == Some(1)
-            && String::from_utf8_lossy(&output.stderr).contains("ulimit -f"),
-        "{output:?}"
+        lines.contains("INFO verbcast::group: group formed") && lines.contains("linked"),
+        "{lines}"
     );
+    assert!(!lines.contains("verbcast::operation"), "{lines}");
+    assert!(logs("trace").contains("collective{"));
+    assert!(logs("verbcast=loud").starts_with("warning: RUST_LOG"));
 }
 
 /// A benchmark that has printed its first row and would go on for minutes, and its members.

@@ -18,7 +18,7 @@ pub struct Config {
     /// The ports to choose from if `listen` names none.
     pub ports: Ports,
     /// The host name or IP address that the node goes by. Its address is then this and its port.
-    pub name: Option<String>,
+    pub host_name: Option<String>,
     /// The node's number on its host. Nodes spread over equally good interfaces and RDMA ports by it.
     pub local_rank: usize,
     /// The fabric of every link. By default each link picks its own.
@@ -33,10 +33,10 @@ pub struct Config {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct VerbsConfig {
-    /// The device, such as `mlx5_0`.
+    /// The device, such as `mlx5_0`. An endpoint that may use RDMA fails if it cannot use this one.
     pub device: Option<String>,
     /// The device's port, from 1.
-    pub port: Option<u8>,
+    pub ib_port: Option<u8>,
     /// The index into the port's GID table.
     pub gid_index: Option<u8>,
     /// The InfiniBand service level.
@@ -59,7 +59,7 @@ impl Config {
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
             interfaces: Interfaces::default(),
             ports: Ports::default(),
-            name: None,
+            host_name: None,
             local_rank: 0,
             fabric: None,
             pool: None,

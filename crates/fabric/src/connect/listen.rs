@@ -70,7 +70,7 @@ pub(super) fn listen(
         let anywhere = vec![(Ipv4Addr::UNSPECIFIED, 0).into(), (Ipv6Addr::UNSPECIFIED, 0).into()];
         (places, if config.interfaces.is_all() { anywhere } else { sockets })
     };
-    if let Some(name) = &config.name {
+    if let Some(name) = &config.host_name {
         let place = name.trim().parse().ok().map(Place::Ip).or_else(|| Place::parse(name));
         places =
             vec![place.ok_or_else(|| {

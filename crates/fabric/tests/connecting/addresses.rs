@@ -86,11 +86,12 @@ fn hosts_differ_unless_name_or_ips_are_the_same() {
 
 #[test]
 fn a_node_is_known_by_its_name_at_both_ends() {
-    let [from, to] = [(); 2].map(|()| bind(|it| it.name = Some(" LocalHost ".into())).unwrap());
+    let [from, to] =
+        [(); 2].map(|()| bind(|it| it.host_name = Some(" LocalHost ".into())).unwrap());
     assert_eq!(to.address().to_string(), format!("localhost:{}", to.address().port()));
     let _link = dial_as(&from, &to, to.address()).unwrap();
     assert_eq!(outcome(&to, &from).0, *from.address());
-    let error = bind(|it| it.name = Some("node7:7400".into())).unwrap_err();
+    let error = bind(|it| it.host_name = Some("node7:7400".into())).unwrap_err();
     assert!(error.to_string().contains("not a host name"));
 }
 

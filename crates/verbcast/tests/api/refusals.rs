@@ -28,6 +28,17 @@ fn a_node_needs_sound_settings() {
     assert_invalid(builder.heartbeat_timeout(Duration::from_millis(499)).build(), "0.5 s");
 }
 
+#[test]
+fn a_device_that_is_named_must_work_unless_the_node_has_no_use_for_it() {
+    let builder = Node::builder().key(Key::generate().unwrap()).device("absent0");
+    // It goes by a name, and so takes other hosts to reach it.
+    let public = builder.clone().listen(([127, 0, 0, 1], 0).into()).host_name("node7.invalid");
+    let error = public.clone().build().unwrap_err();
+    assert!(error.to_string().starts_with("cannot use verbs: "), "{error}");
+    public.fabric(verbcast::Fabric::Tcp).build().unwrap();
+    builder.build().unwrap();
+}
+
 fn a_refused_call_hands_its_buffers_back_and_the_group_goes_on(rig: &Rig) {
     let ([node, _], [group, other]) = rig.group();
     for len in [8, 20_000] {

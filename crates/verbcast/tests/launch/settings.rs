@@ -44,6 +44,8 @@ fn too_few_files_for_the_job_say_what_to_raise() {
     let user = User::new();
     let first = user.start(&with_files("100"), &user.place(0, 256));
     assert_fails(first, "raise `ulimit -n` to at least 320");
+    // Too few even to open the rendezvous.
+    assert_fails(user.start(&with_files("9"), &user.place(0, 2)), "to at least 66");
 }
 
 #[test]

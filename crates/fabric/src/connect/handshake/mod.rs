@@ -78,16 +78,19 @@ impl Handshake {
         let unavailable =
             |fabric, reason: &str| Err(Error::Unavailable { fabric, reason: reason.into() });
         let poller = Poller::new()?;
+        let may_use_rdma = config.fabric.map_or(!address.is_loopback(), |it| it == Fabric::Verbs);
+        // Whoever names a device or a port does not want TCP because of a typing error.
+        let is_named = config.verbs.device.is_some() || config.verbs.ib_port.is_some();
+        let needs_rdma = may_use_rdma && (config.fabric.is_some() || is_named);
         #[cfg(feature = "verbs")]
-        let rails = match config.fabric {
-            Some(Fabric::Verbs) => Rails::open(&config, true, &poller),
-            None if !address.is_loopback() => Rails::open(&config, false, &poller),
-            _ => Err("the node does not use RDMA".into()),
+        let rails = match may_use_rdma {
+            true => Rails::open(&config, needs_rdma, &poller),
+            false => Err("the node does not use RDMA".into()),
         };
         #[cfg(not(feature = "verbs"))]
         let rails: Result<(), String> = Err(WITHOUT_VERBS.into());
         match (config.fabric, &rails) {
-            (Some(Fabric::Verbs), Err(reason)) => return unavailable(Fabric::Verbs, reason),
+            (_, Err(reason)) if needs_rdma => return unavailable(Fabric::Verbs, reason),
             (Some(Fabric::Sim), _) => {
                 return unavailable(Fabric::Sim, "only a simulation makes such links");
             }

@@ -58,10 +58,10 @@ impl Nic {
     ) -> Result<Vec<Arc<Self>>, String> {
         let library = config.library.clone().map_or_else(Library::system, Ok);
         let devices =
-            library.and_then(|library| library.open_all(config.device.as_deref(), config.port));
+            library.and_then(|library| library.open_all(config.device.as_deref(), config.ib_port));
         let devices = devices.map_err(|error| {
             let has_none = matches!(error, Error::LibraryMissing { .. } | Error::NoDevices);
-            if !forced && (!has_none || config.device.is_some()) {
+            if !forced && !has_none {
                 tracing::warn!(target: crate::LOG, reason = %error, "using TCP between hosts, not RDMA");
             }
             error.to_string()

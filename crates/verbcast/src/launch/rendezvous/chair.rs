@@ -3,7 +3,6 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
-use rustix::process::{Resource, getrlimit};
 use verbcast_fabric::{self as fabric, Endpoint};
 
 use super::line::{Letter, Line};
@@ -11,8 +10,6 @@ use super::roll::{Refusal, Roll};
 use super::{LINGER, Meeting, Met, Reply, Request, after, sleep};
 use crate::{Address, Cause, Error, Generation, Rank};
 
-/// The files that rank 0 needs besides one for each member.
-const SPARE_FILES: u64 = 64;
 /// The most refused connections that a message lists.
 const MAX_REFUSALS: usize = 4;
 
@@ -65,14 +62,8 @@ impl Meeting {
 
 impl Chair<'_> {
     fn run(&mut self) -> Result<Vec<Address>, Error> {
-        let Meeting { size, timeout, .. } = *self.meeting;
-        let needed = size as u64 + SPARE_FILES;
-        if let Some(limit) = getrlimit(Resource::Nofile).current.filter(|limit| *limit < needed) {
-            return Err(Error::System(format!(
-                "rank 0 may open {limit} files, too few to meet {size} members; raise `ulimit -n` \
-                 to at least {needed}"
-            )));
-        }
+        let timeout = self.meeting.timeout;
+        self.meeting.check_files()?;
         let members = loop {
             self.listen()?;
             match self.roll.list() {

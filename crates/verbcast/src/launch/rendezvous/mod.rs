@@ -15,6 +15,7 @@ mod tests;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use verbcast_fabric::{Config, Endpoint};
 use verbcast_schedule::engine::TICK;
@@ -24,6 +25,8 @@ use crate::{Address, Error, Fabric, Generation, Key, Rank};
 
 /// How long rank 0 stays after a failure, to tell those who are still on their way.
 const LINGER: Duration = Duration::from_secs(2);
+/// The files that rank 0 needs besides one for each member.
+const SPARE_FILES: u64 = 64;
 /// The longest wait; a longer timeout could overflow the clock.
 const FOREVER: Duration = Duration::from_secs(1 << 32);
 
@@ -97,6 +100,7 @@ impl Meeting {
             Ok(endpoint) => return self.chair(endpoint),
             Err(cause) => cause,
         };
+        self.check_files()?;
         // If it is another rank 0 that listens there, it can say more.
         Err(match self.attend(Duration::ZERO) {
             Err(refusal @ (Error::Mismatch { .. } | Error::Invalid(_))) => refusal,
@@ -106,6 +110,17 @@ impl Meeting {
                 self.place
             )),
         })
+    }
+
+    fn check_files(&self) -> Result<(), Error> {
+        let (size, needed) = (self.size, self.size as u64 + SPARE_FILES);
+        match getrlimit(Resource::Nofile).current {
+            Some(limit) if limit < needed => Err(Error::System(format!(
+                "rank 0 may open {limit} files, too few to meet {size} members; raise `ulimit -n` \
+                 to at least {needed}"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     fn endpoint(&self, listen: SocketAddr) -> Result<Endpoint, Error> {
