@@ -118,6 +118,11 @@ impl Group {
         self.members.len()
     }
 
+    /// All members' ranks, this one's included, in order.
+    pub fn ranks(&self) -> impl Iterator<Item = Rank> + Clone + use<> {
+        (0..self.size() as u32).map(Rank)
+    }
+
     /// The members' addresses, by rank. Further groups can be made from them.
     pub fn members(&self) -> &[Address] {
         &self.members

@@ -110,7 +110,18 @@ impl Node {
         self.start_join_with(id, generation, members, &GroupOptions::default())
     }
 
-    /// Starts a [`join`](Self::join), with settings for this group alone.
+    /// [`join`](Self::join), with settings for this group alone.
+    pub fn join_with(
+        &self,
+        id: u64,
+        generation: impl Into<Generation>,
+        members: &[Address],
+        options: &GroupOptions,
+    ) -> Result<Group, Error> {
+        Ok(self.start_join_with(id, generation, members, options).wait()?)
+    }
+
+    /// Starts a [`join_with`](Self::join_with).
     pub fn start_join_with(
         &self,
         id: u64,

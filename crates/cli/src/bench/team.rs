@@ -121,7 +121,7 @@ impl Team for Group {
     }
 
     fn links(&self) -> Vec<Fabric> {
-        (0..self.size() as u32).filter_map(|rank| self.fabric(rank)).collect()
+        self.ranks().filter_map(|rank| self.fabric(rank)).collect()
     }
 
     fn barrier(&mut self) -> Result<()> {

@@ -233,7 +233,7 @@ impl Engine {
         };
         let has_left = answer.is_err() && hello.formed && !self.has_moved_on(hello.name);
         match answer.map_err(|refusal| {
-            refusal.or(has_left.then_some(Control::Refuse { name: hello.name, differs: false }))
+            refusal.or(has_left.then_some(Control::Refuse { name: hello.name, differs: None }))
         }) {
             Ok(index) => {
                 self.peers.all[peer].routes[channel as usize] = Some((index, hello.rank));

@@ -13,7 +13,7 @@ use verbcast_fabric::{Grant, Link};
 use super::collective::Call;
 use super::observe::Suspects;
 use super::recovery::{Entry, Suspicions};
-use super::{Error, GroupName};
+use super::{Error, GroupName, Tuning};
 use crate::plan::Rank;
 
 pub(super) const HEAD_BYTES: usize = 4;
@@ -196,6 +196,8 @@ pub(super) struct Hello {
     pub(super) name: GroupName,
     /// Of the member list and the agreed settings.
     pub(super) digest: [u8; 16],
+    /// Those settings, so that an error can name the one that differs.
+    pub(super) tuning: Tuning,
     pub(super) rank: Rank,
     /// Whether the sender knows that all have joined. If so, an unknown group has been left.
     pub(super) formed: bool,
@@ -214,7 +216,8 @@ pub(super) enum Control {
     /// Answers a `Hello` for a group that the sender has left, or knows with another digest.
     Refuse {
         name: GroupName,
-        differs: bool,
+        /// In the second case, the sender's settings.
+        differs: Option<Tuning>,
     },
     Group(GroupControl),
     /// Answers a `Hello` that knows less, or with `None` one that stems from an unknown generation.

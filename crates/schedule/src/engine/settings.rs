@@ -83,7 +83,7 @@ pub struct GroupName {
 }
 
 /// How a group moves and delivers payloads. All members must agree on it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tuning {
     /// The plan for broadcasts and multicasts.
     pub schedule: Schedule,
@@ -102,6 +102,21 @@ impl Tuning {
             ))),
             _ => Ok(()),
         }
+    }
+
+    /// The first setting that differs, with both values.
+    pub(super) fn difference(self, other: Self) -> Option<String> {
+        let words = |Self { schedule, block_bytes, stable }| {
+            let block_size = block_bytes.map_or("not set".into(), |bytes| bytes.to_string());
+            [
+                ("schedule", schedule.to_string()),
+                ("block_size", block_size),
+                ("stable", stable.to_string()),
+            ]
+        };
+        let ((name, first), (_, second)) =
+            words(self).into_iter().zip(words(other)).find(|(a, b)| a != b)?;
+        Some(format!("the setting `{name}` is {first} at the first and {second} at the second"))
     }
 
     #[inline]

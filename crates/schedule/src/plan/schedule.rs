@@ -7,7 +7,9 @@ use super::circulant::doublings;
 use super::{Binomial, Chain, Plan, Sequential, Shape, Tree};
 
 /// Which plan a broadcast or multicast follows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub enum Schedule {
     /// The library chooses.
     #[default]

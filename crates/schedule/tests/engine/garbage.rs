@@ -122,8 +122,8 @@ fn a_post_keeps_to_the_limits_on_blocks_and_to_the_window() {
 
 #[test]
 fn a_greeting_keeps_to_the_limit_on_channels() {
-    let hello =
-        |channel| control(channel, (2u8, name(5, 0), [0u8; 16], rank(1), false, None::<()>));
+    let terms = ([0u8; 16], Tuning::default());
+    let hello = |channel| control(channel, (2u8, name(5, 0), terms, rank(1), false, None::<()>));
     assert_limit(after([hello((1 << 20) - 1)]), after([hello(1 << 20)]), "malformed");
 }
 

@@ -106,12 +106,18 @@ fn members_that_join_differently_are_told(rig: &Rig) {
     let nodes = rig.nodes(2);
     let (list, plain) = (addresses(&nodes), GroupOptions::default());
     let reversed = [list[1].clone(), list[0].clone()];
-    let chain = plain.clone().schedule(Schedule::Chain);
-    for (id, theirs, options) in [(1, &reversed[..], &plain), (2, &list, &chain)] {
-        let joining =
-            [nodes[0].start_join(id, 0, &list), nodes[1].start_join_with(id, 0, theirs, options)];
-        for error in joining.map(|handle| handle.wait().unwrap_err().error) {
-            assert!(matches!(error, Error::Mismatch { .. }), "{error:?}");
+    for (id, theirs, options, words) in [
+        (1, &reversed[..], plain.clone(), ["member lists", "order"]),
+        (2, &list, plain.clone().schedule(Schedule::Chain), ["`schedule`", "chain"]),
+        (3, &list, plain.clone().block_size(512), ["`block_size`", "512"]),
+        (4, &list, plain.stable(true), ["`stable`", "true"]),
+    ] {
+        let first = nodes[0].start_join(id, 0, &list);
+        let second = nodes[1].join_with(id, 0, theirs, &options);
+        for error in [second.unwrap_err(), first.wait().unwrap_err().error] {
+            let says = matches!(&error,
+                Error::Mismatch { detail, .. } if words.iter().all(|it| detail.contains(it)));
+            assert!(says, "{error:?}");
         }
     }
 }

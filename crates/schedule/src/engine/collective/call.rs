@@ -105,6 +105,7 @@ impl Call {
         } else {
             format!("their calls differed before call {}", call.max(other_call))
         };
+        let detail = detail + "; all members must make the same collective calls in the same order";
         Err(Error::Mismatch { ranks: (me, from), detail })
     }
 }

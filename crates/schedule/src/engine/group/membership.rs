@@ -10,7 +10,7 @@ use super::{Contact, Group, Life};
 use crate::engine::message::{Control, GroupControl, Hello};
 use crate::engine::peers::Peers;
 use crate::engine::planner::Survey;
-use crate::engine::{Cause, Collective, Error, Resources};
+use crate::engine::{Cause, Collective, Error, Resources, Tuning};
 use crate::plan::{Rank, overlay};
 
 impl Group {
@@ -57,9 +57,10 @@ impl Group {
             {
                 return Err(None);
             } else if self.roster.joining.is_some() {
-                self.fail(self.lists_differ(hello.rank), peers, resources);
+                self.fail(self.joins_differ(hello.rank, hello.tuning), peers, resources);
             }
-            return Err(Some(Control::Refuse { name: hello.name, differs: true }));
+            let differs = Some(self.roster.planner.tuning);
+            return Err(Some(Control::Refuse { name: hello.name, differs }));
         };
         if member.channel.is_some() || matches!(member.contact, Contact::Gone(_)) {
             return Err(None);
@@ -87,23 +88,23 @@ impl Group {
         }
     }
 
-    fn lists_differ(&self, other: Rank) -> Error {
-        let detail =
-            "they joined with different member lists, schedules, block sizes or kinds of delivery"
-                .into();
+    fn joins_differ(&self, other: Rank, theirs: Tuning) -> Error {
+        let detail = self.roster.planner.tuning.difference(theirs).unwrap_or_else(|| {
+            "their member lists differ; give all the same addresses in the same order".into()
+        });
         Error::Mismatch { ranks: (self.roster.rank, other), detail }
     }
 
     pub(in crate::engine) fn on_refusal(
         &mut self,
         from: Rank,
-        differs: bool,
+        differs: Option<Tuning>,
         peers: &mut Peers,
         resources: &mut Resources,
     ) {
         match differs {
-            true => self.fail(self.lists_differ(from), peers, resources),
-            false => self.lose(from, Error::Left { rank: from }, resources),
+            Some(theirs) => self.fail(self.joins_differ(from, theirs), peers, resources),
+            None => self.lose(from, Error::Left { rank: from }, resources),
         }
     }
 

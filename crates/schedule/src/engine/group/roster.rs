@@ -127,6 +127,7 @@ impl Roster {
             let hello = Hello {
                 name: self.name,
                 digest: self.digest,
+                tuning: self.planner.tuning,
                 rank: self.rank,
                 formed: self.joining.is_none(),
                 shrunk: self.shrunk.clone().filter(|_| self.joining.is_some()),

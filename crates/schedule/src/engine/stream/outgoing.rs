@@ -26,7 +26,7 @@ pub enum Payload<'a> {
     Frozen(&'a Frozen),
 }
 
-/// A message to send. A slice, or a reference to a [`Frozen`], converts into one.
+/// A message to send. Borrowed bytes or text, or a reference to a [`Frozen`], convert into one.
 #[derive(Clone, Copy, Debug)]
 pub struct Outgoing<'a> {
     #[doc(hidden)]
@@ -86,4 +86,4 @@ macro_rules! from_slice {
         }
     )*};
 }
-from_slice!([] [u8], [const N: usize] [u8; N], [] Vec<u8>, [] str);
+from_slice!([] [u8], [const N: usize] [u8; N], [] Vec<u8>, [] str, [] String);
