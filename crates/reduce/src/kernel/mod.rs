@@ -136,39 +136,29 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
     range: Range<usize>,
     streams: bool,
 ) {
+    // A macro, because only a closure that is an argument can be told to inline.
+    macro_rules! sweep_lines {
+        ($sources:expr, $sinks:expr) => {
+            sweep(
+                $sources,
+                $sinks,
+                range,
+                #[inline(always)]
+                |left, right| O::apply_lines(left, right, isa),
+                #[inline(always)]
+                |to, line: Line| match streams {
+                    true => isa.stream(to, line),
+                    false => to.cast::<Line>().write_unaligned(line),
+                },
+            )
+        };
+    }
     // SAFETY: the caller's promise. The commonest counts get a loop with no others inside it.
     unsafe {
         match (sources, sinks) {
-            (&[a, b], &[x]) => sweep_lines::<T, O>(isa, &[a, b], &[x], range, streams),
-            _ => sweep_lines::<T, O>(isa, sources, sinks, range, streams),
+            (&[a, b], &[x]) => sweep_lines!(&[a, b], &[x]),
+            _ => sweep_lines!(sources, sinks),
         }
-    }
-}
-
-/// # Safety
-/// As for [`fold_lines`].
-#[inline(always)]
-unsafe fn sweep_lines<T: Element, O: Operator<T>>(
-    isa: Isa,
-    sources: &[Source<'_>],
-    sinks: &[Sink<'_>],
-    range: Range<usize>,
-    streams: bool,
-) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        sweep(
-            sources,
-            sinks,
-            range,
-            #[inline(always)]
-            |left, right| O::apply_lines(left, right, isa),
-            #[inline(always)]
-            |to, line: Line| match streams {
-                true => isa.stream(to, line),
-                false => to.cast::<Line>().write_unaligned(line),
-            },
-        );
     }
 }
 
