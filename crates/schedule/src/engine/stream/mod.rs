@@ -6,11 +6,13 @@
 
 mod awaited;
 mod by_id;
+mod confirm;
 mod credit;
 mod direct;
 mod inherit;
 mod log;
 mod outgoing;
+mod post;
 mod receive;
 mod resend;
 mod rest;

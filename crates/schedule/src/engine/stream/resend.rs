@@ -6,7 +6,8 @@ use smallvec::SmallVec;
 
 use super::awaited::Wait;
 use super::log::Log;
-use super::send::{Queued, Sender, Terms, send_post};
+use super::post::{Terms, send_post};
+use super::send::{Queued, Sender};
 use super::{Streams, Until, credit};
 use crate::engine::group::{Roster, Turn};
 use crate::engine::message::Post;

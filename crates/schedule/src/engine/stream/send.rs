@@ -1,24 +1,18 @@
-//! The sending side of a group's streams.
+//! A sender's messages on their way out: refused, posted at once, or queued until they can be.
 
 use std::collections::VecDeque;
 
 use verbcast_fabric::Frozen;
 
-use super::awaited::{Awaited, Wait};
+use super::awaited::Awaited;
 use super::log::Log;
-use super::{Lane, Outgoing, Payload, Streams, Until, credit};
-use crate::engine::group::{Contact, Member, Roster, Turn};
-use crate::engine::message::{Answer, Fixed, Post, Stable, Status};
+use super::post::Terms;
+use super::{Outgoing, Payload, Streams, Until, credit};
+use crate::engine::group::{Contact, Roster, Turn};
+use crate::engine::message::{Fixed, Stable};
 use crate::engine::peers::Peers;
-use crate::engine::{Error, MAX_HEADER_BYTES, Outcome, Resources, SMALL_BYTES, Traffic};
-use crate::plan::{Choice, Rank, Schedule};
-
-/// Who a message is for, and what its sender waits for.
-#[derive(Clone, Copy)]
-pub(super) struct Terms {
-    pub(super) to: Option<Rank>,
-    pub(super) until: Until,
-}
+use crate::engine::{Error, MAX_HEADER_BYTES, Outcome, Resources, SMALL_BYTES};
+use crate::plan::Rank;
 
 /// A message that waits for credit or for a link.
 pub(super) struct Queued {
@@ -43,58 +37,9 @@ pub(super) struct Sender {
     /// Its multicasts.
     pub(super) log: Log,
     /// The last multicast that all hold, until they have been told.
-    stable: Option<u64>,
+    pub(super) stable: Option<u64>,
     /// Why a multicast can never become stable.
-    stuck: Option<Error>,
-}
-
-impl Terms {
-    #[inline]
-    pub(super) fn receivers(self, roster: &Roster) -> impl Iterator<Item = Rank> + Clone + use<> {
-        let (me, ranks) = (roster.rank.0, self.to.map_or(0..roster.len(), |to| to.0..to.0 + 1));
-        ranks.filter(move |&rank| rank != me).map(Rank)
-    }
-
-    #[inline]
-    fn count(self, roster: &Roster) -> usize {
-        if self.to.is_some() { 1 } else { roster.members.len() - 1 }
-    }
-
-    /// Whether every receiver has a link, and credit for a message of this cost.
-    #[inline]
-    pub(super) fn can_post(
-        receivers: impl Iterator<Item = Rank>,
-        cost: u64,
-        roster: &mut Roster,
-        peers: &mut Peers,
-    ) -> Result<bool, Error> {
-        let mut ready = true;
-        for rank in receivers {
-            ready &= roster.reach(rank, peers)?
-                && roster.members[rank.index()].stream.outbound.affords(cost);
-        }
-        Ok(ready)
-    }
-}
-
-/// Sends a post to one receiver, with the two parts that follow it.
-#[inline]
-pub(super) fn send_post(
-    post: &Post,
-    [first, second]: [&[u8]; 2],
-    to: Rank,
-    roster: &mut Roster,
-    peers: &mut Peers,
-) {
-    let member = &mut roster.members[to.index()];
-    member.stream.outbound.post(credit::cost(post.header_len.into(), post.len));
-    member.tally.sent(Traffic::message(first.len() + second.len()));
-    if let Some(link) = roster.sending(to, peers) {
-        let parts =
-            post.send(link, roster.channel, first.len() + second.len()).split_at_mut(first.len());
-        parts.0.copy_from_slice(first);
-        parts.1.copy_from_slice(second);
-    }
+    pub(super) stuck: Option<Error>,
 }
 
 impl Streams {
@@ -225,55 +170,6 @@ impl Streams {
         }
         Ok(())
     }
-
-    pub(in crate::engine) fn on_status(
-        &mut self,
-        roster: &mut Roster,
-        from: Rank,
-        status: Status,
-        resources: &mut Resources,
-    ) -> Result<(), Error> {
-        let lane = &mut roster.members[from.index()].stream;
-        if status.held < lane.held
-            || status.held > self.sender.last_id
-            || status.taken_bytes < lane.outbound.taken
-        {
-            return Err(Error::protocol(from, "its status is impossible"));
-        }
-        lane.outbound.taken = status.taken_bytes;
-        self.sender.awaited.on_held(from, lane.held, status.held, resources);
-        self.sender.release(lane, status.held, roster.planner.tuning.stable, resources);
-        Ok(())
-    }
-
-    pub(in crate::engine) fn on_answer(
-        &mut self,
-        from: Rank,
-        answer: Answer,
-        resources: &mut Resources,
-    ) {
-        self.sender.awaited.on_answer(from, answer.id, answer.acknowledged != 0, resources);
-    }
-
-    /// A member of a running group is gone. Only one that has left needs no message any more.
-    pub(in crate::engine) fn on_gone(
-        &mut self,
-        roster: &mut Roster,
-        rank: Rank,
-        error: &Error,
-        resources: &mut Resources,
-    ) {
-        let (Member { stream: lane, .. }, sender) =
-            (&mut roster.members[rank.index()], &mut self.sender);
-        let stable = roster.planner.tuning.stable;
-        sender.awaited.on_gone(rank, error, resources);
-        match error {
-            Error::Left { .. } => sender.release(lane, sender.last_id, stable, resources),
-            _ if stable && !sender.log.messages.is_empty() => sender.stuck = Some(error.clone()),
-            _ => {}
-        }
-        self.receiver.notify(resources);
-    }
 }
 
 impl Sender {
@@ -286,90 +182,6 @@ impl Sender {
     /// Whether all have been told of every multicast that they hold it.
     pub(super) fn is_settled(&self) -> bool {
         self.log.messages.is_empty() && self.stable.is_none()
-    }
-
-    #[inline]
-    fn post(
-        &mut self,
-        terms: Terms,
-        inline: [&[u8]; 2],
-        large: Option<&Frozen>,
-        roster: &mut Roster,
-        peers: &mut Peers,
-    ) -> Post {
-        self.last_id += 1;
-        // A large payload is kept, and a multicast is not stable, until all say that they hold it.
-        let reports = matches!(terms.until, Until::Held(_) | Until::AllHold)
-            || large.is_some()
-            || roster.planner.tuning.stable;
-        let flag = |flag, is_set| if is_set { flag } else { 0 };
-        let mut post = Post {
-            id: self.last_id,
-            len: inline[1].len() as u64,
-            block_bytes: 0,
-            header_len: inline[0].len() as u16,
-            schedule: 0,
-            flags: flag(Post::REPORT, reports)
-                | flag(Post::ANSWER, matches!(terms.until, Until::Acknowledged(_)))
-                | flag(Post::DIRECT, terms.to.is_some()),
-        };
-        if let Some(payload) = large {
-            let Choice { schedule, block_bytes } = match terms.to {
-                None => roster.planner.choose(roster.len(), payload.len()),
-                Some(_) => roster.planner.choose_direct(payload.len()),
-            };
-            let schedule = Schedule::ALL.iter().position(|&it| it == schedule).unwrap_or_default();
-            (post.len, post.block_bytes, post.schedule) =
-                (payload.len() as u64, block_bytes as u32, schedule as u8);
-        }
-        terms.receivers(roster).for_each(|rank| send_post(&post, inline, rank, roster, peers));
-        let lacking = terms.count(roster) as u32;
-        if lacking != 0 {
-            let log =
-                terms.to.map_or(&mut self.log, |to| &mut roster.members[to.index()].stream.log);
-            log.keep(post, inline, large.cloned().unwrap_or_default(), lacking);
-        }
-        post
-    }
-
-    fn await_post(
-        &mut self,
-        terms: Terms,
-        post: &Post,
-        ticket: usize,
-        roster: &Roster,
-        resources: &mut Resources,
-    ) {
-        let (wanted, frees) = match terms.until {
-            Until::Free => (0, true),
-            Until::AllHold => (terms.count(roster), true),
-            Until::Held(wanted) | Until::Acknowledged(wanted) => (wanted, false),
-        };
-        let open = terms.receivers(roster).filter(|_| wanted != 0).collect();
-        let users =
-            if frees && !post.is_small() { 1 + u8::from(terms.count(roster) != 0) } else { 0 };
-        let answers = post.flags & Post::ANSWER != 0;
-        self.awaited.insert(
-            post.id,
-            Wait { ticket, answers, wanted, got: 0, open, users },
-            resources,
-        );
-    }
-
-    /// A receiver needs no message up to ID `held` any more. The logs drop what none needs.
-    fn release(&mut self, lane: &mut Lane, held: u64, stable: bool, resources: &mut Resources) {
-        let before = std::mem::replace(&mut lane.held, held);
-        for log in [&mut lane.log, &mut self.log] {
-            log.credit(before, held);
-            while let Some(post) = log.pop() {
-                if !post.is_small() {
-                    self.awaited.on_released(post.id, resources);
-                }
-                if stable && post.flags & Post::DIRECT == 0 {
-                    self.stable = Some(post.id);
-                }
-            }
-        }
     }
 
     /// Fails every send. The messages stay, for the next generation.
