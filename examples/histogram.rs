@@ -31,8 +31,11 @@ fn work(worker: u32, sender: Sender<u64>) -> Result<()> {
     // `add` does not wait for the reader, or for the network.
     findings(worker).try_for_each(|bins| sender.add(&bins))?;
     ensure!(sender.flush(Duration::from_secs(60))? == Flush::Delivered, "the reader is stuck");
-    let stats = sender.stats();
-    println!("worker {worker}: {} additions, {} merged here", stats.additions, stats.merges);
+    let statistics = sender.statistics();
+    println!(
+        "worker {worker}: {} additions, {} merged here",
+        statistics.additions, statistics.merges
+    );
     Ok(())
 }
 

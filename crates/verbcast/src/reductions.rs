@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use verbcast_reduce as calls;
-use verbcast_schedule::engine::Collective;
+use verbcast_schedule::engine::{Collective, check_rank};
 
 use crate::plan::Layout;
 use crate::{Buffer, Element, Error, Group, Handle, Operator, Rank};
@@ -68,7 +68,7 @@ impl Group {
     /// If there is no such rank.
     pub fn share(&self, rank: impl Into<Rank>, len: usize) -> Range<usize> {
         let (rank, size) = (rank.into(), self.size());
-        assert!(rank.index() < size, "there is no rank {rank} in a group of {size}");
+        check_rank(rank, size).unwrap_or_else(|error| panic!("{error}"));
         Layout::new(len, 1, size as u32).share(rank.index())
     }
 

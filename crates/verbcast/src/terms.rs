@@ -1,6 +1,6 @@
-//! A group of its own for a lagged allreduce or a mailbox, once all members are seen to make the same.
+//! What a lagged allreduce, a mailbox and an accumulator settle first: that all members make the same.
 
-use crate::{Element, Error, Group, Rank};
+use crate::{Element, Error, Group};
 
 /// What members must agree on, and how that is called in an error.
 pub(crate) enum Term {
@@ -14,14 +14,20 @@ impl Group {
     /// A [duplicate](Self::duplicate), or at every member an error if any differs in a term.
     pub(crate) fn duplicate_on<const N: usize>(&self, terms: [Term; N]) -> Result<Self, Error> {
         let group = self.duplicate()?;
+        // Here and last, so that nobody can fail the duplicate while another is still joining it.
+        self.agree_on(terms)?;
+        Ok(group)
+    }
+
+    /// A collective that gives every member an error if any differs in a term.
+    pub(crate) fn agree_on<const N: usize>(&self, terms: [Term; N]) -> Result<(), Error> {
         let mine = terms.each_ref().map(|term| match *term {
             Term::Number(_, number) => number as u64,
             Term::Id(_, id) => id.into(),
         });
-        let mut all = vec![mine; group.size()];
-        // Here and last, so that nobody can fail the duplicate while another is still joining it.
+        let mut all = vec![mine; self.size()];
         self.allgather(&[mine], &mut all)?;
-        for (rank, theirs) in (0..).map(Rank).zip(all) {
+        for (rank, theirs) in self.ranks().zip(all) {
             let Some(at) = (0..N).find(|&at| mine[at] != theirs[at]) else { continue };
             let detail = match terms[at] {
                 Term::Number(name, number) => {
@@ -29,9 +35,9 @@ impl Group {
                 }
                 Term::Id(name, _) => format!("they have different {name}"),
             };
-            return Err(Error::Mismatch { ranks: (group.rank(), rank), detail });
+            return Err(Error::Mismatch { ranks: (self.rank(), rank), detail });
         }
-        Ok(group)
+        Ok(())
     }
 }
 

@@ -154,6 +154,16 @@ impl From<Box<Error>> for Error {
     }
 }
 
+/// Refuses a rank that a group of `size` members does not have.
+#[inline]
+pub fn check_rank(rank: Rank, size: usize) -> Result<(), Error> {
+    #[cold]
+    fn refuse(rank: Rank, size: usize) -> Error {
+        Error::Invalid(format!("there is no rank {rank} in a group of {size}"))
+    }
+    if rank.index() < size { Ok(()) } else { Err(refuse(rank, size)) }
+}
+
 impl Error {
     /// What a kernel has reported.
     #[inline]

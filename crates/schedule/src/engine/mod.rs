@@ -30,7 +30,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 pub use collective::{Collective, Kernel, Kind, Label, Method, Operands};
-pub use error::{Cause, Error};
+pub use error::{Cause, Error, check_rank};
 use group::{Group, Turn};
 use message::Control;
 pub use observe::{Event, LinkStatistics, MemberStatistics, Statistics, Traffic, Waiting};

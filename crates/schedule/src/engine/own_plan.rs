@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::collective::BROADCAST;
-use super::{Collective, Engine, Error, GroupId, Method, Planner, group_mut};
+use super::{Collective, Engine, Error, GroupId, Method, Planner, check_rank, group_mut};
 use crate::check::{Goal, check_and_show};
 use crate::plan::{Layout, Place, Plan, Rank, Shape, Step};
 
@@ -50,9 +50,8 @@ impl OwnPlan {
         make: impl Fn(Shape) -> Box<dyn Plan>,
     ) -> Result<Self, Error> {
         let Shape { members, root, blocks, .. } = shape;
-        if root.0 >= members {
-            return Err(Error::Invalid(format!("there is no rank {root} in a group of {members}")));
-        } else if blocks.saturating_mul(members.into()) > MAX_CELLS {
+        check_rank(root, members as usize)?;
+        if blocks.saturating_mul(members.into()) > MAX_CELLS {
             return Err(Error::Invalid(format!(
                 "{members} members times {blocks} blocks are more than the {MAX_CELLS} that are \
                  checked; choose a larger block size"

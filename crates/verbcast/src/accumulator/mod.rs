@@ -13,9 +13,10 @@ mod sender;
 use std::hash::{BuildHasher, RandomState};
 
 pub use reader::{Reader, Withdrawal};
-pub use sender::{Flush, Sender, Stats};
+pub use sender::{Flush, Sender, Statistics};
 use verbcast_reduce::{Tally, fold, id};
 
+use crate::terms::Term;
 use crate::{Cause, Element, Error, Group, GroupOptions, Operator, Rank};
 
 /// One member's end of an accumulator.
@@ -95,48 +96,32 @@ impl Group {
         if self.id.is_logged() {
             return Err(self.id.refusal());
         }
-        let first_id = self.agree_on_accumulator(reader, len, id::<T, O>())?;
+        self.agree_on([
+            Term::Number("reader", reader.index()),
+            Term::Number("length", len),
+            Term::Id("element types or operators", id::<T, O>()),
+        ])?;
         let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
         let bytes = bytes.ok_or_else(|| Error::Invalid(format!("no vector has {len} elements")))?;
         let tally = Tally::new(self.node().pool().clone(), fold::<T, O>, bytes);
-        let mut pairs = self.join_pairs(reader, first_id)?;
+        let mut pairs = self.join_pairs(reader)?;
         Ok(match pairs.pop_if(|_| self.rank() != reader) {
             Some((pair, group)) => Accumulator::Sender(Sender::new(pair, group, tally)),
             None => Accumulator::Reader(Reader::new(self.node(), pairs, tally, identity)),
         })
     }
 
-    /// Checks that all members ask for the same, and gives a number that no group has as its ID.
-    fn agree_on_accumulator(&self, reader: Rank, len: usize, operator: u32) -> Result<u64, Error> {
-        let mine = [reader.0.into(), len as u64, operator.into(), RandomState::new().hash_one(())];
-        let mut all = vec![[0; 4]; self.size()];
-        self.allgather(&[mine], &mut all)?;
-        for (at, what) in ["reader", "length", "type and operator"].into_iter().enumerate() {
-            if let Some(other) = all.iter().position(|theirs| theirs[at] != mine[at]) {
-                let (first, second) = (mine[at], all[other][at]);
-                return Err(Error::Mismatch {
-                    ranks: (self.rank(), Rank(other as u32)),
-                    detail: format!(
-                        "an accumulator has {what} {first} at the first and {second} at the second"
-                    ),
-                });
-            }
-        }
-        let (size, theirs) = (self.size(), all.get(reader.index()));
-        theirs.map(|theirs| theirs[3]).ok_or_else(|| {
-            Error::Invalid(format!("rank {reader} cannot read: the group has {size} members"))
-        })
-    }
-
     /// Joins this member's private groups: one at a sender, and one for each sender at the reader.
-    fn join_pairs(&self, reader: Rank, first_id: u64) -> Result<Vec<(Pair, Group)>, Error> {
+    fn join_pairs(&self, reader: Rank) -> Result<Vec<(Pair, Group)>, Error> {
+        let mut first_id = RandomState::new().hash_one(());
+        self.broadcast(reader, bytemuck::bytes_of_mut(&mut first_id))?;
         let options = GroupOptions::default().or(self.tuning);
         let start = |pair: Pair| {
             let members = pair.0.map(|rank| self.members()[rank.index()].clone());
             let id = first_id.wrapping_add(pair.0[1].0.into());
             (pair, self.node().start_join_with(id, self.name.generation, &members, &options))
         };
-        let senders = (0..self.size() as u32).map(Rank).filter(|&sender| sender != reader);
+        let senders = self.ranks().filter(|&sender| sender != reader);
         let pairs = senders.map(|sender| Pair([reader, sender]));
         let joining: Vec<_> =
             pairs.filter(|pair| pair.0.contains(&self.rank())).map(start).collect();

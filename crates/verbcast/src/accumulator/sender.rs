@@ -26,7 +26,7 @@ pub struct Sender<T> {
 /// What a [`Sender`] has done so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Stats {
+pub struct Statistics {
     /// How many vectors have been added.
     pub additions: u64,
     /// How many of them were merged into an earlier one here, and needed no batch of their own.
@@ -58,7 +58,7 @@ struct Shared {
 struct State {
     tally: Tally,
     flight: Option<Flight>,
-    stats: Stats,
+    statistics: Statistics,
     /// Once there is one, nothing more is sent.
     error: Option<Error>,
 }
@@ -76,7 +76,12 @@ impl<T: Element> Sender<T> {
             progress: Arc::downgrade(&group.scope.progress),
             group: group.id,
             pair,
-            state: Mutex::new(State { tally, flight: None, stats: Stats::default(), error: None }),
+            state: Mutex::new(State {
+                tally,
+                flight: None,
+                statistics: Statistics::default(),
+                error: None,
+            }),
             changed: Condvar::new(),
         });
         Self { shared, group, element: PhantomData }
@@ -85,7 +90,7 @@ impl<T: Element> Sender<T> {
     /// Adds `vector` to the reader's total, without waiting for the reader or the network.
     ///
     /// An error means that this vector was not added. One about the reader may concern earlier
-    /// additions too: [`stats`](Self::stats) says how many are known to have been delivered.
+    /// additions too: [`statistics`](Self::statistics) says how many are known to have been delivered.
     pub fn add(&self, vector: &[T]) -> Result<(), Error> {
         let mut state = self.shared.state.lock();
         state.check()?;
@@ -97,8 +102,8 @@ impl<T: Element> Sender<T> {
             }
             return Err(error);
         }
-        state.stats.additions += 1;
-        state.stats.merges += u64::from(merges);
+        state.statistics.additions += 1;
+        state.statistics.merges += u64::from(merges);
         if state.flight.is_none() {
             self.shared.advance(state, &self.group.scope.progress);
         }
@@ -109,21 +114,25 @@ impl<T: Element> Sender<T> {
     /// The reader's application takes no part in that.
     pub fn flush(&self, timeout: Duration) -> Result<Flush, Error> {
         let mut state = self.shared.state.lock();
-        let wanted = state.stats.additions;
-        let waits = |state: &mut State| state.stats.delivered < wanted && state.error.is_none();
+        let wanted = state.statistics.additions;
+        let waits =
+            |state: &mut State| state.statistics.delivered < wanted && state.error.is_none();
         self.shared.changed.wait_while_for(&mut state, waits, timeout);
-        match state.stats.delivered < wanted {
+        match state.statistics.delivered < wanted {
             true => state.check().map(|()| Flush::TimedOut),
             false => Ok(Flush::Delivered),
         }
     }
 
     /// The counts of additions and merges, and how stale the reader's total is.
-    pub fn stats(&self) -> Stats {
+    pub fn statistics(&self) -> Statistics {
         let state = self.shared.state.lock();
         let in_flight = state.flight.as_ref().map(|flight| flight.since);
         let oldest = in_flight.or(state.tally.peek().map(|batch| batch.since));
-        Stats { staleness: oldest.map_or(Duration::ZERO, |since| since.elapsed()), ..state.stats }
+        Statistics {
+            staleness: oldest.map_or(Duration::ZERO, |since| since.elapsed()),
+            ..state.statistics
+        }
     }
 }
 
@@ -169,7 +178,7 @@ impl State {
                     break;
                 }
             }
-            self.stats.delivered += flight.additions;
+            self.statistics.delivered += flight.additions;
         }
         Ok(())
     }

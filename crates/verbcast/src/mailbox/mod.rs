@@ -10,7 +10,7 @@ use bytemuck::cast_slice;
 pub use inbox::Inbox;
 use parking_lot::Mutex;
 use verbcast_fabric::Bins;
-use verbcast_schedule::engine::{Label, Operands, Outcome};
+use verbcast_schedule::engine::{Label, Operands, Outcome, check_rank};
 
 use crate::terms::{Term, slots_bytes};
 use crate::{Buffer, Element, Error, Group, Handle, Rank};
@@ -122,10 +122,8 @@ impl<T: Element> Mailbox<T> {
     /// Appends all of `elements` in one piece, or with [`Error::Full`] none of them.
     #[inline]
     pub fn extend(&self, to: impl Into<Rank>, elements: &[T]) -> Result<(), Error> {
-        let (rank, size) = (to.into(), self.group.size());
-        if rank.index() >= size {
-            return Err(Error::Invalid(format!("there is no rank {rank} in a group of {size}")));
-        }
+        let rank = to.into();
+        check_rank(rank, self.group.size())?;
         let appended = self.filling.append(rank.index(), cast_slice(elements));
         appended.map_err(|room| Error::Full { rank, room: room / size_of::<T>() })
     }

@@ -83,7 +83,7 @@ fn racing_additions_count_exactly_once(rig: &Rig) {
                         scope.spawn(|| add_all(&sender, 2 * index));
                         add_all(&sender, 2 * index + 1);
                     });
-                    assert_eq!(sender.stats().additions, 2 * rounds);
+                    assert_eq!(sender.statistics().additions, 2 * rounds);
                 });
             }
             let other = scope.spawn(|| drain(&reader, len));
@@ -107,10 +107,13 @@ fn a_flush_delivers_without_the_reader_and_the_total_starts_again(rig: &Rig) {
         senders[0].add(&[Located::new(((location + 100) % 250) as u8, location)]).unwrap();
     }
     assert_eq!(senders[0].flush(LONG), Ok(Flush::Delivered));
-    let (stats, got) = (senders[0].stats(), reader.withdraw(&mut total).unwrap());
-    assert_eq!((stats.additions, stats.delivered, stats.staleness), (1000, 1000, Duration::ZERO));
+    let (statistics, got) = (senders[0].statistics(), reader.withdraw(&mut total).unwrap());
+    assert_eq!(
+        (statistics.additions, statistics.delivered, statistics.staleness),
+        (1000, 1000, Duration::ZERO)
+    );
     assert_eq!((total, got.additions, got.senders), ([Located::new(0, 150)], 1000, 1));
-    assert!(got.batches + stats.merges == 1000 && !got.staleness.is_zero());
+    assert!(got.batches + statistics.merges == 1000 && !got.staleness.is_zero());
 
     let got = reader.withdraw(&mut total).unwrap();
     assert_eq!((total, got.additions), ([Located::new(u8::MAX, u32::MAX)], 0));
@@ -228,9 +231,9 @@ fn a_stalled_reader_blocks_nobody_and_a_dead_one_is_named(rig: &Rig) {
     for sender in &senders {
         (0..1000).for_each(|_| sender.add(&[1; 20_000]).unwrap());
         assert_eq!(sender.flush(Duration::from_millis(20)), Ok(Flush::TimedOut));
-        let stats = sender.stats();
-        assert_eq!((stats.additions, stats.merges, stats.delivered), (1000, 998, 0));
-        assert!(stats.staleness >= Duration::from_millis(20));
+        let statistics = sender.statistics();
+        assert_eq!((statistics.additions, statistics.merges, statistics.delivered), (1000, 998, 0));
+        assert!(statistics.staleness >= Duration::from_millis(20));
     }
     child.signal(Signal::KILL);
     for sender in &senders {

@@ -9,7 +9,7 @@ use crate::engine::observe::Tally;
 use crate::engine::peers::{Dial, Peers};
 use crate::engine::recovery::{Origin, Suspicions};
 use crate::engine::transfer::Spares;
-use crate::engine::{Error, GroupName, Planner, collective, stream};
+use crate::engine::{Error, GroupName, Planner, check_rank, collective, stream};
 use crate::plan::Rank;
 
 /// Members are contacted when first needed, so a group has only the links that its plans use.
@@ -89,10 +89,7 @@ impl Roster {
 
     #[inline]
     pub(in crate::engine) fn check_rank(&self, rank: Rank) -> Result<(), Error> {
-        if rank.0 < self.len() {
-            return Ok(());
-        }
-        Err(Error::Invalid(format!("there is no rank {rank} in a group of {}", self.len())))
+        check_rank(rank, self.members.len())
     }
 
     pub(in crate::engine) fn addresses(&self, peers: &Peers) -> Vec<Address> {
