@@ -63,8 +63,6 @@ pub use planned::PlannedBroadcast;
 pub use queue::Queue;
 pub use recovery::{Departed, Recovered, Resumed};
 pub use timeout::Timeout;
-/// Links and one-sided writes, without groups.
-pub use verbcast_fabric as fabric;
 pub use verbcast_fabric::{Address, Buffer, Fabric, Frozen, Interfaces, Key, Pool, Ports};
 pub use verbcast_reduce::{
     And, Element, Located, Max, MaxLoc, Min, MinLoc, Number, Operator, Or, Product, Sum, Xor, bf16,
@@ -81,6 +79,14 @@ pub use verbcast_schedule::plan::{self, Rank, Schedule};
 pub use verbcast_verbs as verbs;
 
 // These paths hold in the package too, which has a copy of what the link `docs` leads to.
+/// Links and one-sided writes, without groups. [`NodeBuilder::endpoint`] is the way in.
+pub mod fabric {
+    pub use verbcast_fabric::{
+        Access, Config, Endpoint, Error, Grant, Host, Link, Loan, MAX_MESSAGE, Refusal, Route,
+        Sink, Source, Speed, VerbsConfig,
+    };
+}
+
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;

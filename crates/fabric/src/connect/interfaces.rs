@@ -28,7 +28,7 @@ enum Choice {
 
 impl Interfaces {
     /// Whether this is the default, which leaves no interface out.
-    pub fn is_all(&self) -> bool {
+    pub(super) fn is_all(&self) -> bool {
         self.0.is_empty()
     }
 
