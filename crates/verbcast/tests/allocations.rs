@@ -7,8 +7,6 @@ mod budgets;
 #[path = "allocations/cluster.rs"]
 mod cluster;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::hint::black_box;
 use std::slice;
 use std::time::Duration;
@@ -16,34 +14,10 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use verbcast::{Key, Node, SMALL_BYTES, Sum};
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-/// Counts by thread, so that the background thread and the test harness do not count.
-struct Counting;
-
-// SAFETY: every call goes on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller keeps the same contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the memory came from `System`, with this layout.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-/// What `call` allocates once its first use has cached its plan.
-fn allocations(mut call: impl FnMut()) -> usize {
+/// What `call` allocates on this thread, once its first use has cached its plan.
+fn allocations(mut call: impl FnMut()) -> u64 {
     call();
-    let before = ALLOCATIONS.get();
-    (0..1000).for_each(|_| call());
-    ALLOCATIONS.get() - before
+    allocation_counter::measure(|| (0..1000).for_each(|_| call())).count_total
 }
 
 /// `parking_lot` sets up its table when a thread first parks, which would otherwise be whenever

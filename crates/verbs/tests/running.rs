@@ -2,8 +2,6 @@
 
 mod common;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::Duration;
 
 use common::*;
@@ -254,27 +252,6 @@ fn asynchronous_events_wake_their_descriptor_and_are_acknowledged() {
     });
 }
 
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are passed on.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
 #[test]
 fn posting_and_polling_do_not_allocate() {
     on_fake(Config::default(), |fake| {
@@ -282,18 +259,23 @@ fn posting_and_polling_do_not_allocate() {
         let (mut writer, mut reader) = connected(&device, &device, &depths(4, 4));
         let target = Buffer::new(&device, 1000).unwrap().expose_fully().unwrap();
         let mut buffer = Buffer::new(&device, 1000).unwrap();
-        let before = ALLOCATIONS.get();
-        for round in 0..100 {
-            reader.expect_immediates(1).unwrap();
-            writer.write_with_immediate(buffer, target.remote(), round).unwrap();
-            let Completion::Sent(returned) = next(&mut writer) else { panic!("the write failed") };
-            assert!(matches!(next(&mut reader), Completion::Written { .. }));
-            writer.read(returned, target.remote()).unwrap();
-            writer.fetch_add(target.remote(), 1).unwrap();
-            let Completion::Read(returned) = next(&mut writer) else { panic!("the read failed") };
-            assert!(matches!(next(&mut writer), Completion::Fetched(_)));
-            buffer = returned;
-        }
-        assert_eq!(ALLOCATIONS.get(), before);
+        let rounds = move || {
+            for round in 0..100 {
+                reader.expect_immediates(1).unwrap();
+                writer.write_with_immediate(buffer, target.remote(), round).unwrap();
+                let Completion::Sent(returned) = next(&mut writer) else {
+                    panic!("the write failed")
+                };
+                assert!(matches!(next(&mut reader), Completion::Written { .. }));
+                writer.read(returned, target.remote()).unwrap();
+                writer.fetch_add(target.remote(), 1).unwrap();
+                let Completion::Read(returned) = next(&mut writer) else {
+                    panic!("the read failed")
+                };
+                assert!(matches!(next(&mut writer), Completion::Fetched(_)));
+                buffer = returned;
+            }
+        };
+        assert_eq!(allocation_counter::measure(rounds).count_total, 0);
     });
 }

@@ -5,8 +5,8 @@ use verbcast::verbs::fake::{Counters, Fake};
 use verbcast::{Rank, Schedule, Sum, Until};
 use verbcast_schedule::engine::{Collective, Tuning};
 
+use crate::allocations;
 use crate::cluster::{Cluster, config, connect};
-use crate::{ALLOCATIONS, allocations};
 
 const MEMBERS: usize = 4;
 /// Of 16 blocks.
@@ -22,10 +22,10 @@ fn cluster() -> Cluster {
 /// Once warm, `run` stays within a budget of work requests, doorbells and completions, and
 /// registers nothing. Returns how often it allocates in all.
 #[track_caller]
-fn within(budget: [f64; 3], cluster: &mut Cluster, mut run: impl FnMut(&mut Cluster)) -> usize {
+fn within(budget: [f64; 3], cluster: &mut Cluster, mut run: impl FnMut(&mut Cluster)) -> u64 {
     let mut repeat = || {
-        (0..RUNS).for_each(|_| run(cluster));
-        (cluster.fake.counters(), ALLOCATIONS.get())
+        let allocated = allocation_counter::measure(|| (0..RUNS).for_each(|_| run(cluster)));
+        (cluster.fake.counters(), allocated.count_total)
     };
     let (before, after) = (repeat(), repeat());
     let each =
@@ -36,7 +36,7 @@ fn within(budget: [f64; 3], cluster: &mut Cluster, mut run: impl FnMut(&mut Clus
     assert!(16.0 * each(|it| it.receive_doorbells) <= each(|it| it.receives));
     assert_eq!(each(|it| it.registrations), 0.0);
     assert_eq!(cluster.fake.violations(), [""; 0]);
-    after.1 - before.1
+    after.1
 }
 
 #[test]
