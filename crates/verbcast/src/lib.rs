@@ -91,26 +91,25 @@ pub mod fabric {
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/accumulator.md")]
-struct AccumulatorPage;
+/// Each page of the manual that has Rust in it is a doctest.
+#[cfg(any(test, doctest))]
+mod manual {
+    macro_rules! pages {
+        ($($page:ident),*) => {
+            $(#[cfg(doctest)]
+            #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
+            mod $page {})*
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/reductions.md")]
-struct ReductionsPage;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/recovery.md")]
-struct RecoveryPage;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/replay.md")]
-struct ReplayPage;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/observing.md")]
-struct ObservingPage;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/plans.md")]
-struct PlansPage;
+            #[test]
+            fn every_page_with_rust_is_compiled() {
+                for page in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/docs")).unwrap() {
+                    let page = page.unwrap().path();
+                    let has_rust = std::fs::read_to_string(&page).unwrap().contains("```rust");
+                    let is_listed = [$(stringify!($page)),*].iter().any(|it| page.file_stem().unwrap() == *it);
+                    assert!(is_listed || !has_rust, "add {page:?} to `pages!`");
+                }
+            }
+        };
+    }
+    pages!(accumulator, lagged, mailbox, messages, observing, plans, recovery, reductions, replay, verbs);
+}
