@@ -86,6 +86,12 @@ pub(super) fn listen(
         match bind_all(&sockets, port, network) {
             Ok((listeners, port)) => return Ok((listeners, Address::new(places, port))),
             Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+            Err(error) if error.kind() == ErrorKind::AddrNotAvailable => {
+                return Err(Error::Invalid(format!(
+                    "cannot listen on {ip}, which is no address of this host; give one that is, \
+                     or 0.0.0.0 for all"
+                )));
+            }
             Err(error) => {
                 return Err(Error::during(format!("listen on {}", SocketAddr::new(ip, port)))(
                     error,

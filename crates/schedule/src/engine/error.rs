@@ -54,7 +54,9 @@ pub enum Error {
         rank: Rank,
     },
     /// A member has gone on to the group's next generation. Do the same.
-    #[error("the group is going on to its next generation")]
+    #[error(
+        "the group is going on to its next generation; use the one that `shrink` or `rejoin` gives"
+    )]
     Superseded,
     /// Too few members are left to be sure that the others do not go on too. Only a list from an
     /// authority can help.
@@ -122,7 +124,10 @@ impl fmt::Display for Cause {
         f.write_str(match self {
             Self::Died => "its process ended, or it closed the link",
             Self::Silent => "it was silent for the heartbeat timeout",
-            Self::Absent => "it did not join in time",
+            Self::Absent => {
+                "it did not join in time; check that it runs, at an address that this host can \
+                 reach, and joins the same ID and generation"
+            }
             Self::Evicted { by } => return write!(f, "rank {by} evicted it"),
             Self::Suspected => "another member suspects it",
             Self::Link(reason) | Self::GaveUp(reason) => reason,

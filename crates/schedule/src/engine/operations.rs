@@ -142,9 +142,11 @@ impl Engine {
         }
         match members.iter().position(|address| *address == self.address) {
             Some(rank) => Ok(Rank(rank as u32)),
-            None => {
-                invalid(format!("this node's address, {}, is not in the member list", self.address))
-            }
+            None => invalid(format!(
+                "this node's address, {}, is not in the member list; list each node by what \
+                     `Node::address` gives, which the settings `host_name` and `ports` decide",
+                self.address
+            )),
         }
     }
 

@@ -25,6 +25,8 @@ fn assert_invalid<T: Debug>(result: Result<T, impl Into<Error>>, words: &str) {
 #[test]
 fn a_node_needs_sound_settings() {
     let builder = Node::builder().key(Key::generate().unwrap());
+    let elsewhere = builder.clone().listen(([198, 51, 100, 77], 0).into());
+    assert_invalid(elsewhere.build(), "no address of this host");
     assert_invalid(builder.heartbeat_timeout(Duration::from_millis(499)).build(), "0.5 s");
 }
 

@@ -81,7 +81,7 @@ impl Engine {
         if generation <= roster.name.generation {
             let current = roster.name.generation.0;
             return Err(Error::Invalid(format!(
-                "generation {} is not after {current}",
+                "generation {} is not after {current}, which the group is in; give a later one",
                 generation.0
             )));
         }
