@@ -1,11 +1,10 @@
 //! `verbcast key`.
 
-use std::fs;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use verbcast::Node;
+use verbcast::{KeyFile, Node};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,11 +18,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let builder = args.key_file.iter().fold(Node::builder(), |it, file| it.key_file(file.clone()));
-    let (path, is_new) = builder.create_key_file()?;
+    let KeyFile { path, key, is_new, .. } = builder.create_key_file()?;
     if args.show {
-        // The library has checked the file, whatever editor saved it.
-        let digits = fs::read(&path)?.into_iter().filter(u8::is_ascii_hexdigit).map(char::from);
-        return Ok(writeln!(io::stdout(), "{}", digits.collect::<String>())?);
+        return Ok(writeln!(io::stdout(), "{}", key.to_hex())?);
     }
     let path = path.to_string_lossy();
     writeln!(io::stdout(), "{path}")?;

@@ -54,6 +54,7 @@ pub use lagged::{LaggedAllreduce, MAX_LAG};
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub use launch::fuzzing;
+pub use launch::key_file::KeyFile;
 pub use launch::{Launcher, Placement};
 pub use mailbox::{Inbox, Mailbox};
 pub use message::{Message, Offer, Receipt};

@@ -23,6 +23,21 @@ const FREE_PORT_TRIES: usize = 64;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ports(RangeInclusive<u16>);
 
+impl Ports {
+    /// Refuses a range that is empty, or has port 0 beside others.
+    pub fn new(range: RangeInclusive<u16>) -> Result<Self, Error> {
+        match range.start() == range.end() || (1..*range.end()).contains(range.start()) {
+            true => Ok(Self(range)),
+            false => Err(Error::Invalid(format!("{range:?} is not a range of ports"))),
+        }
+    }
+
+    /// The first port and the last.
+    pub fn range(&self) -> RangeInclusive<u16> {
+        self.0.clone()
+    }
+}
+
 impl Default for Ports {
     fn default() -> Self {
         Self(0..=0)
@@ -34,14 +49,12 @@ impl FromStr for Ports {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let (first, last) = text.split_once(['-', '–', ':']).unwrap_or((text, text));
-        match (first.trim().parse(), last.trim().parse()) {
-            (Ok(first), Ok(last)) if first == last || (1..last).contains(&first) => {
-                Ok(Self(first..=last))
-            }
-            _ => Err(Error::Invalid(format!(
+        let ends = first.trim().parse().ok().zip(last.trim().parse().ok());
+        ends.and_then(|(first, last)| Self::new(first..=last).ok()).ok_or_else(|| {
+            Error::Invalid(format!(
                 "{text:?} is not a port or a range of ports such as 7400 or 7400-7499"
-            ))),
-        }
+            ))
+        })
     }
 }
 

@@ -11,18 +11,30 @@ use crate::{Error, Key, NodeBuilder};
 
 const MAX_FILE_BYTES: u64 = 4096;
 
+/// What [`NodeBuilder::create_key_file`] has made or found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KeyFile {
+    /// Where it is.
+    pub path: PathBuf,
+    /// The key in it.
+    pub key: Key,
+    /// Whether that call made it.
+    pub is_new: bool,
+}
+
 impl NodeBuilder {
     /// Writes a new key to the [key file](Self::key_file), unless there is one, which is then
-    /// checked. Returns the path, and whether this call made the file.
+    /// checked.
     ///
     /// The file appears whole or not at all, so calls made at once end up with the same key.
-    pub fn create_key_file(&self) -> Result<(PathBuf, bool), Error> {
+    pub fn create_key_file(&self) -> Result<KeyFile, Error> {
         let path = self.clone().with_variables()?.key_file.or_else(default_path);
         let path = path.ok_or_else(|| {
             Error::Invalid("there is no home folder for the key; set VERBCAST_KEY_FILE".into())
         })?;
-        let (_, is_new) = read_or_create(&path)?;
-        Ok((path, is_new))
+        let (key, is_new) = read_or_create(&path)?;
+        Ok(KeyFile { path, key, is_new })
     }
 
     /// The key that is set or in a file. Only the default file may be missing.

@@ -54,8 +54,8 @@ fn socket(place: &Address) -> Option<SocketAddr> {
 
 /// Moves a launcher's rendezvous to the last of `ports`, since a firewall may pass no other.
 pub(super) fn within(place: Address, ports: &Ports) -> Result<Address, Error> {
-    match bounds(ports) {
-        Some((_, last)) if last != 0 && !place.is_loopback() => at(&place.host().to_string(), last),
+    match *ports.range().end() {
+        last @ 1.. if !place.is_loopback() => at(&place.host().to_string(), last),
         _ => Ok(place),
     }
 }
@@ -63,24 +63,17 @@ pub(super) fn within(place: Address, ports: &Ports) -> Result<Address, Error> {
 /// The ports that are left for nodes: the longer side of the rendezvous's port.
 pub(super) fn beside(place: &Address, ports: Ports) -> Result<Ports, Error> {
     let port = place.port();
-    let (first, last) = match bounds(&ports).filter(|(first, last)| (first..=last).contains(&&port))
-    {
-        None => return Ok(ports),
-        Some((first, last)) if first == last => {
+    let left = match ports.range().into_inner() {
+        _ if !ports.range().contains(&port) => return Ok(ports),
+        (first, last) if first == last => {
             return Err(Error::Invalid(format!(
                 "port {port} cannot serve both the rendezvous and a node; widen the range of ports"
             )));
         }
-        Some((first, last)) if port - first > last - port => (first, port - 1),
-        Some((_, last)) => (port + 1, last),
+        (first, last) if port - first > last - port => first..=port - 1,
+        (_, last) => port + 1..=last,
     };
-    Ok(format!("{first}-{last}").parse()?)
-}
-
-fn bounds(ports: &Ports) -> Option<(u16, u16)> {
-    let text = ports.to_string();
-    let (first, last) = text.split_once('-').unwrap_or((&text, &text));
-    first.parse().ok().zip(last.parse().ok())
+    Ok(Ports::new(left)?)
 }
 
 #[cfg(test)]

@@ -23,7 +23,7 @@ fn mode(path: &Path) -> u32 {
 fn calls_made_at_once_create_one_private_file() {
     let user = User::new();
     let (path, settings) = (user.key_file(), Node::builder().key_file(user.key_file()));
-    let create = || (settings.create_key_file().unwrap().1, fs::read(&path).unwrap());
+    let create = || (settings.create_key_file().unwrap().is_new, fs::read(&path).unwrap());
     let calls =
         thread::scope(|scope| [(); 8].map(|()| scope.spawn(create)).map(|it| it.join().unwrap()));
     assert_eq!(calls.iter().filter(|(is_new, _)| *is_new).count(), 1);

@@ -8,10 +8,12 @@ mod slurm;
 mod tests;
 mod torchrun;
 
+use std::num::ParseIntError;
 use std::str::FromStr;
 
 use super::place;
 use super::placement::{Job, Site};
+use crate::parse::parse_whole;
 use crate::{Address, Error, Launcher, Placement, Rank};
 
 /// Gives a variable's value.
@@ -24,9 +26,12 @@ pub(super) fn find(lookup: Lookup<'_>) -> Result<Option<Job>, Error> {
     launchers.iter().find_map(|job| job(lookup).transpose()).transpose()
 }
 
-fn number<T: FromStr>(lookup: Lookup<'_>, name: &str) -> Result<Option<T>, Error> {
+fn number<T: FromStr<Err = ParseIntError>>(
+    lookup: Lookup<'_>,
+    name: &str,
+) -> Result<Option<T>, Error> {
     let parse = |text: String| {
-        text.parse().map_err(|_| Error::Invalid(format!("{name}: {text:?} is not a valid number")))
+        parse_whole(&text).map_err(|mistake| Error::Invalid(format!("{name}: {mistake}")))
     };
     lookup(name).map(parse).transpose()
 }
