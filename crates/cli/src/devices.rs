@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use verbcast::verbs::{DeviceInfo, GidEntry, Library, LinkLayer, memlock_limit};
 
+use crate::format::Format;
 use crate::units::size_text;
 
 /// Below this, large buffers are unlikely to be registered.
@@ -24,12 +25,6 @@ pub struct Args {
     gid_index: Option<u8>,
     #[arg(long, default_value = "table", ignore_case = true)]
     format: Format,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Table,
-    Json,
 }
 
 #[derive(Default, Serialize)]

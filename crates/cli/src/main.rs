@@ -7,6 +7,7 @@ mod bench;
 mod copy;
 #[cfg(feature = "verbs")]
 mod devices;
+mod format;
 mod key;
 mod log;
 mod logging;

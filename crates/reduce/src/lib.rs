@@ -15,9 +15,9 @@
 //! ```
 
 mod accumulator;
+mod all_pairs;
 mod calls;
 mod element;
-mod exchange;
 mod kernel;
 mod method;
 mod operator;

@@ -5,12 +5,12 @@
 use verbcast_schedule::engine::{Collective, Kernel, Kind, Method, Planner};
 use verbcast_schedule::plan::{Layout, Plan, Rank, Shape};
 
-use crate::exchange::Exchange;
+use crate::all_pairs::AllPairs;
 use crate::teams::{Order, Teams};
 use crate::tree::Tree;
 
-/// Up to this many members, a small allreduce is one exchange between all of them.
-const EXCHANGE_MEMBERS: u32 = 8;
+/// Up to this many members, a small allreduce is one round between all pairs of them.
+const ALL_PAIRS_MEMBERS: u32 = 8;
 /// Large enough to hide a notice, and small enough for sending and folding to overlap.
 const BLOCK_BYTES: [usize; 2] = [4 << 10, 256 << 10];
 /// On a wire a block takes this many times its overhead. Longer ones lose more in the last round,
@@ -26,7 +26,7 @@ pub(crate) const fn method(kernel: Kernel, element_bytes: usize, commutative: bo
 
 fn small(planner: &Planner, collective: &Collective, shape: Shape) -> Box<dyn Plan> {
     match collective.kind {
-        Kind::Allreduce if shape.members <= EXCHANGE_MEMBERS => Box::new(Exchange(shape)),
+        Kind::Allreduce if shape.members <= ALL_PAIRS_MEMBERS => Box::new(AllPairs(shape)),
         Kind::Allreduce | Kind::Reduce => tree(planner, collective, &[shape.root], shape),
         _ => tree(planner, collective, &Vec::from_iter((0..shape.members).map(Rank)), shape),
     }

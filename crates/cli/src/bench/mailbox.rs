@@ -42,7 +42,7 @@ impl Workload<Group> for Supersteps {
             if self.touch {
                 data::store_lines(&mut self.source);
             }
-            for to in (0..group.size() as u32).map(Rank).filter(|&to| to != group.rank()) {
+            for to in group.ranks().filter(|&to| to != group.rank()) {
                 self.mailbox.extend(to, self.box_for(to))?;
             }
             let inbox = self.last.insert(self.mailbox.exchange(true)?);

@@ -9,21 +9,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{ArgGroup, ValueEnum, value_parser};
+use clap::{ArgGroup, value_parser};
 use verbcast::plan::Hosts;
 use verbcast::{Rank, Schedule, parse_size};
 
+use crate::format::Format;
 use crate::units::{parse_bandwidth, parse_latency};
 pub use broadcast::{Broadcast, Transfer};
 use predict::Question;
 
 use crate::{plot, wrong_call};
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Table,
-    Json,
-}
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("link").multiple(true).requires_all(["latency", "bandwidth"]))]

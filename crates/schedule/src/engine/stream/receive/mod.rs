@@ -14,7 +14,7 @@ use crate::engine::group::{Contact, Roster};
 use crate::engine::message::{Fixed, Post, Status};
 use crate::engine::peers::Peers;
 use crate::engine::queue::Listeners;
-use crate::engine::{Error, GroupId, GroupName, MAX_HEADER_BYTES, Resources, SMALL_BYTES, Traffic};
+use crate::engine::{Error, GroupId, GroupName, MAX_HEADER_BYTES, Resources, Traffic};
 use crate::plan::{Rank, overlay};
 
 /// Small messages are cut from buffers of this size, so that they need no allocation each.
@@ -79,7 +79,7 @@ impl Streams {
         let member = &mut roster.members[from.index()];
         member.tally.received(Traffic::message(bytes.len()));
         let (lane, receiver) = (&mut member.stream, &mut self.receiver);
-        let (header_len, small) = (usize::from(post.header_len), post.len <= SMALL_BYTES as u64);
+        let (header_len, small) = (usize::from(post.header_len), post.is_small());
         let cost = credit::cost(header_len, post.len);
         let fits = header_len <= MAX_HEADER_BYTES
             && bytes.len() == header_len + if small { post.len as usize } else { 0 };

@@ -3,21 +3,21 @@
 use verbcast_schedule::plan::{Place, Plan, Rank, Shape, Step};
 
 /// One round, on block 0.
-pub(crate) struct Exchange(pub(crate) Shape);
+pub(crate) struct AllPairs(pub(crate) Shape);
 
 /// Every member's contribution as `shape.rank` sees it, in rank order.
-pub(crate) fn contributions(shape: &Shape) -> impl Iterator<Item = Place> {
+fn contributions(shape: &Shape) -> impl Iterator<Item = Place> {
     (0..shape.members)
         .map(Rank)
         .map(|rank| if rank == shape.rank { Place::Input } else { Place::Peer(rank) })
 }
 
 /// The member `distance` after `shape.rank`. Starting there keeps all from sending to one at once.
-pub(crate) fn after(shape: &Shape, distance: u64) -> Rank {
+fn after(shape: &Shape, distance: u64) -> Rank {
     Rank(((u64::from(shape.rank.0) + distance) % u64::from(shape.members)) as u32)
 }
 
-impl Plan for Exchange {
+impl Plan for AllPairs {
     fn next(&self, cursor: &mut u64, step: &mut Step) -> bool {
         *cursor += 1;
         if *cursor < self.0.members.into() {
