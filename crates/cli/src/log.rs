@@ -5,9 +5,10 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use clap::ValueEnum;
 use serde_json::json;
 use verbcast::{Kind, Log, LogEntry};
+
+use crate::format::Format;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,12 +20,6 @@ pub struct Args {
     /// `json` prints one object for each entry
     #[arg(long, default_value = "table", ignore_case = true)]
     format: Format,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Format {
-    Table,
-    Json,
 }
 
 fn read(args: &Args) -> io::Result<Log> {

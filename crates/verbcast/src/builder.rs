@@ -127,7 +127,7 @@ settings! {
     /// entries go. The default is 1 GiB.
     log_size: usize = parse_size,
     /// How many of a [logged](Self::join_logged_job) job's last ranks are spares. The default is 0.
-    spares: usize = FromStr::from_str,
+    spares: usize = parse_whole,
     /// The plan for the broadcasts and multicasts of this node's groups.
     schedule: Schedule = FromStr::from_str,
     /// The block size for payloads above 8 KiB, from 1 byte to 64 MiB. By default it follows from

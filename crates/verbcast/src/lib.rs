@@ -112,5 +112,16 @@ mod manual {
             }
         };
     }
-    pages!(accumulator, lagged, mailbox, messages, observing, plans, recovery, reductions, replay, verbs);
+    pages!(
+        accumulator,
+        lagged,
+        mailbox,
+        messages,
+        observing,
+        plans,
+        recovery,
+        reductions,
+        replay,
+        verbs
+    );
 }
