@@ -1,4 +1,4 @@
-//! `verbcast bench`.
+//! `verbcast bench`: what this process does, by its role.
 
 mod args;
 mod clock;
@@ -16,30 +16,23 @@ mod pattern;
 mod progress;
 mod recover;
 mod reduction;
+mod rows;
 mod sweep;
 mod team;
 mod work;
 
-use std::collections::BTreeSet;
 use std::env;
 use std::io::{self, Write};
 use std::process::{self, Command};
 
 use anyhow::Result;
-use verbcast::{Fabric, Group, NodeBuilder, SMALL_BYTES};
+use verbcast::{Group, NodeBuilder};
 
 use crate::run::{self, Errors, Reported};
 pub use args::Args;
 use args::Role;
-use collective::{Barrier, Broadcast};
-use logged::measure_calls;
-use mailbox::Supersteps;
-use method::{Measured, measure};
-use multicast::Multicast;
-use output::Row;
-use pair::{Pair, Writes};
-use progress::Progress;
-use reduction::{Accumulate, Lagged, Reduction};
+use pair::Pair;
+use rows::{group_row, pair_row};
 use sweep::sweep;
 use team::Team;
 use work::{Buffers, Op, Work};
@@ -104,12 +97,8 @@ fn run_pair(args: &Args, work: Work, node: NodeBuilder, client: Option<bool>) ->
     let mut pair = Pair::connect(endpoint, peer, client.unwrap_or(first), patience)?;
     let measure_all = |pair: &mut Pair| {
         let work = if client.is_some() { job::follow_client(pair, work)? } else { work };
-        let subject = pair.name();
         sweep(args, &work, pair, client.is_some() || first, |pair, bytes, progress| {
-            let mut writes = Writes::new(pair, &work, bytes)?;
-            let measured = measure(pair, &mut writes, &work, progress)?;
-            writes.finish(pair);
-            Ok(Some(Row { subject: subject.clone(), ..row(&work, pair, bytes, measured)? }))
+            pair_row(&work, pair, bytes, progress)
         })
     };
     let verdict = report_first(args, measure_all(&mut pair))?;
@@ -130,80 +119,4 @@ fn run_group(args: &Args, work: &Work, mut group: Group) -> Result<()> {
     let verdict = report_first(args, verdict)?;
     group.close()?;
     verdict.into_result()
-}
-
-fn group_row(
-    work: &Work,
-    group: &mut Group,
-    bytes: usize,
-    progress: &Progress,
-) -> Result<Option<Row>> {
-    let node = group.node().clone();
-    let measured = match work.op {
-        Op::Broadcast => {
-            measure_calls(group, work, progress, |_| Broadcast::new(&node, work, bytes))
-        }
-        Op::Multicast => measure(group, &mut Multicast::new(&node, work, bytes), work, progress),
-        Op::Barrier => measure_calls(group, work, progress, |_| Ok(Barrier)),
-        Op::Mailbox => measure_calls(group, work, progress, |it| Supersteps::new(it, work, bytes)),
-        Op::Lagged => measure_calls(group, work, progress, |it| Lagged::new(it, work, bytes)),
-        Op::Accumulate => {
-            measure_calls(group, work, progress, |it| Accumulate::new(it, work, bytes))
-        }
-        _ => measure_calls(group, work, progress, |it| Reduction::new(it, work, bytes)),
-    }?;
-    let (schedule, block_bytes) = match work.op {
-        op if op.has_forms() || op == Op::Lagged => ("teams".into(), None),
-        Op::Multicast => multicast_schedule(group, bytes),
-        Op::Broadcast => broadcast_schedule(group, bytes),
-        _ => ("none".into(), None),
-    };
-    Ok(Some(Row { schedule, block_bytes, ..row(work, group, bytes, measured)? }))
-}
-
-/// With its block size.
-fn broadcast_schedule(group: &Group, bytes: usize) -> (String, Option<usize>) {
-    let choice = group.choice(bytes);
-    (choice.schedule.to_string(), Some(choice.block_bytes))
-}
-
-fn multicast_schedule(group: &Group, bytes: usize) -> (String, Option<usize>) {
-    match bytes {
-        // The sender posts a small message to each receiver itself.
-        ..=SMALL_BYTES => ("sequential".into(), None),
-        _ => broadcast_schedule(group, bytes),
-    }
-}
-
-fn row(work: &Work, team: &mut impl Team, bytes: usize, measured: Measured) -> Result<Row> {
-    let mine = team.links();
-    let mine = (mine.len(), mine.iter().map(Fabric::to_string).collect::<BTreeSet<_>>());
-    let (links, fabrics) = team.combine(mine, |a, b| (a.0.max(b.0), &a.1 | &b.1))?;
-    let part = if work.op == Op::Latency { 0.5 } else { 1.0 };
-    let (seconds, latency) = (measured.seconds * part, measured.latency);
-    let directions = if work.bidirectional { 2.0 } else { 1.0 };
-    Ok(Row {
-        op: work.op,
-        fabric: output::fabrics_text(fabrics),
-        members: team.members(),
-        bytes,
-        schedule: "none".into(),
-        time_us: seconds * 1e6,
-        gbit_s: directions * bytes as f64 * 8e-9 / seconds,
-        operations: measured.operations,
-        verified: measured.verified,
-        block_bytes: None,
-        cpu_cores: measured.cpu_cores,
-        links,
-        bidirectional: work.bidirectional,
-        number: work.op.has_elements().then_some(work.fold().number),
-        operator: work.op.folds().then_some(work.fold().operator),
-        in_place: work.in_place,
-        logged: work.logged,
-        p50_us: latency.p50 * part * 1e6,
-        p99_us: latency.p99 * part * 1e6,
-        max_us: latency.max * part * 1e6,
-        samples: latency.samples,
-        subject: format!("{} among {} members", work::name(work.op), team.members()),
-    })
 }

@@ -7,9 +7,10 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::{Deserialize, Serialize};
 use verbcast::{Error, Group, Handle, Message, NodeBuilder, Outgoing};
 
+use crate::bench::data;
 use crate::bench::method::Stopwatch;
+use crate::bench::rows::multicast_schedule;
 use crate::bench::team::Team;
-use crate::bench::{data, multicast_schedule};
 
 /// After this many rounds the links are made and the memory is touched.
 const WARM_ROUNDS: u64 = 2;
