@@ -124,7 +124,7 @@ fn solve(folder: &Path, deaths: &[String]) -> Result<()> {
     doomed.map(JoinHandle::join);
 
     // Results go out before `close`, after which nobody is replaced any more.
-    let (mut digest, stats) = (DefaultHasher::new(), group.log_stats()?);
+    let (mut digest, stats) = (DefaultHasher::new(), group.log_statistics()?);
     digest.write(cast_slice(&state));
     println!(
         "rank {me}: digest {:016x}, {} iterations repeated, {} calls replayed",

@@ -71,7 +71,7 @@ pub use verbcast_reduce::{
 };
 pub use verbcast_schedule::check;
 pub use verbcast_schedule::engine::{
-    Cause, Error, Generation, GroupName, Kind, LinkStatistics, Log, LogEntry, LogStats,
+    Cause, Error, Generation, GroupName, Kind, LinkStatistics, Log, LogEntry, LogStatistics,
     MAX_HEADER_BYTES, MemberStatistics, Outgoing, SMALL_BYTES, Statistics, Traffic, Until, Waiting,
 };
 pub use verbcast_schedule::plan::{self, Rank, Schedule};

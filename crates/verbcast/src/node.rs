@@ -50,9 +50,7 @@ impl Node {
         let engine = Engine::new(endpoint.address().clone(), endpoint.pool().clone(), settings);
         let progress = Arc::new(Progress::new(engine, endpoint));
         let theirs = progress.clone();
-        let thread = thread::Builder::new().name("verbcast".into()).spawn(move || theirs.run());
-        let thread =
-            thread.map_err(|error| Error::System(format!("cannot start a thread: {error}")))?;
+        let thread = spawn("verbcast", move || theirs.run())?;
         let background = Arc::new(Background { progress: progress.clone(), thread: Some(thread) });
         Ok(Self { scope: Arc::new(Scope { progress, owns: None, background }), tuning })
     }
@@ -131,6 +129,16 @@ impl Node {
     ) -> Handle<Group> {
         Group::join(self, GroupName { id, generation: generation.into() }, members, options)
     }
+}
+
+pub(crate) fn spawn(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>, Error> {
+    let thread = thread::Builder::new().name(name.into()).spawn(work);
+    thread.map_err(|error| {
+        Error::System(format!("cannot start a thread: {error}; raise `ulimit -u`"))
+    })
 }
 
 impl fmt::Debug for Node {

@@ -7,9 +7,11 @@ use std::{io, thread};
 use verbcast_schedule::engine::{Engine, GroupId, Inbox, Replacements, TICK};
 
 use crate::launch::{JOB_GROUP, Meeting};
+use crate::node::spawn;
 use crate::progress::Progress;
 use crate::{
-    Address, Error, Generation, Group, GroupName, Handle, Log, LogStats, Node, NodeBuilder, Rank,
+    Address, Error, Generation, Group, GroupName, Handle, Log, LogStatistics, Node, NodeBuilder,
+    Rank,
 };
 
 impl NodeBuilder {
@@ -64,10 +66,8 @@ impl Node {
         let scope = self.scope.owning(Inbox::Group(id));
         let seating = Handle::running(&scope, name, ticket, |_| Some(()));
         if let Some(meeting) = meeting {
-            let (progress, thread) = (Arc::downgrade(progress), thread::Builder::new());
-            let started =
-                thread.name("verbcast-meet".into()).spawn(move || attend(&progress, id, &meeting));
-            started.map_err(|error| Error::System(format!("cannot start a thread: {error}")))?;
+            let progress = Arc::downgrade(progress);
+            spawn("verbcast-meet", move || _ = attend(&progress, id, &meeting))?;
         }
         match seating.wait().map_err(Error::from) {
             Err(Error::Alone) => return Ok(None),
@@ -137,8 +137,8 @@ impl Group {
     }
 
     /// The size and the counters of this member's log.
-    pub fn log_stats(&self) -> Result<LogStats, Error> {
-        self.engine(|engine| engine.log_stats(self.id))
+    pub fn log_statistics(&self) -> Result<LogStatistics, Error> {
+        self.engine(|engine| engine.log_statistics(self.id))
     }
 
     pub(crate) fn engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {

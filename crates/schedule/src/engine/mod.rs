@@ -41,7 +41,7 @@ use peers::Peers;
 pub use planner::Planner;
 pub use queue::{Ended, Inbox, Listener, QueueId};
 pub use recovery::{Departure, Recovery, Resumption};
-pub use replay::{Log, LogEntry, LogStats, Replacements};
+pub use replay::{Log, LogEntry, LogStatistics, Replacements};
 pub use settings::{
     Generation, GroupName, MAX_BLOCK_BYTES, MAX_BLOCKS, MAX_HEADER_BYTES, MAX_MEMBERS, SMALL_BYTES,
     Settings, Tuning,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use verbcast::{Error, Group, Kind, Log, LogStats, Node, Rank, Schedule, Sum};
+use verbcast::{Error, Group, Kind, Log, LogStatistics, Node, Rank, Schedule, Sum};
 
 use crate::rig::{Rig, addresses, nodes};
 
@@ -98,7 +98,7 @@ fn solve(
     group: Group,
     disk: &Disk,
     dies: Option<u64>,
-) -> Result<Option<(usize, u64, u64, LogStats)>, Error> {
+) -> Result<Option<(usize, u64, u64, LogStatistics)>, Error> {
     let (me, mut state, mut first) = (group.rank().index(), State(group.rank().0.into()), 0);
     if let Some((saved, log)) = disk.lock().unwrap()[me].clone() {
         (state.0, first) = (saved, group.resume(Log::read_from(&log[..]).unwrap())?);
@@ -126,7 +126,7 @@ fn solve(
         state.call([0, len], |_, data| half.allreduce_in_place(Sum, data))?;
         state.take(lagged.result()?.unwrap_or_default());
     }
-    let stats = group.log_stats()?;
+    let stats = group.log_statistics()?;
     group.close().map(|()| Some((me, state.0, SWEEPS - first, stats)))
 }
 
@@ -180,7 +180,7 @@ fn a_log_of_version_1_is_resumed_and_answers_another_member(rig: &Rig) {
 
 fn a_log_stays_within_its_size_and_checkpoints_trim_it(rig: &Rig) {
     logged(&nodes(&rig.builder().log_size(100_000), 2), 0, |_, group| {
-        let bytes = || group.log_stats().unwrap().bytes;
+        let bytes = || group.log_statistics().unwrap().bytes;
         for sweep in 0..20 {
             group.region(sweep).unwrap();
             group.allreduce_in_place(Sum, &mut [1u8; 9872]).unwrap();
@@ -201,10 +201,10 @@ fn a_log_stays_within_its_size_and_checkpoints_trim_it(rig: &Rig) {
 fn an_allreduce_costs_one_copy(rig: &Rig) {
     logged(&rig.nodes(2), 0, |_, group| {
         for len in [8, 1 << 20] {
-            let before = group.log_stats().unwrap();
+            let before = group.log_statistics().unwrap();
             let mut data = group.node().buffer(len).unwrap();
             group.allreduce_buffer_in_place::<u8, _>(Sum, &mut data).unwrap();
-            let after = group.log_stats().unwrap();
+            let after = group.log_statistics().unwrap();
             assert_eq!(after.copied_bytes - before.copied_bytes, len as u64);
             assert_eq!(after.bytes - before.bytes, len + 128);
         }

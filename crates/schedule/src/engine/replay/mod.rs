@@ -39,7 +39,7 @@ const MAX_CALLS: u64 = 1 << 47;
 /// What a logged group has done at this member, its parts and duplicates included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct LogStats {
+pub struct LogStatistics {
     /// The size of the log now: its data, and 128 bytes for each entry.
     pub bytes: usize,
     /// The contributions copied into the log, and the results copied out of it.
@@ -107,7 +107,7 @@ pub(super) struct Job {
     /// The generations since the last completed call.
     setbacks: u32,
     moved: bool,
-    stats: LogStats,
+    stats: LogStatistics,
 }
 
 fn call_name(track: u64, index: u64) -> String {
@@ -213,7 +213,7 @@ impl Engine {
             all_closed: false,
             setbacks: 0,
             moved: false,
-            stats: LogStats::default(),
+            stats: LogStatistics::default(),
         });
         job.enter(name.generation, members, self)?;
         let (id, ticket) =
@@ -272,8 +272,8 @@ impl Engine {
     }
 
     /// The counters of a logged group.
-    pub fn log_stats(&mut self, id: GroupId) -> Result<LogStats, Error> {
-        self.with_job(id, |job, _| Ok(LogStats { bytes: job.log.bytes, ..job.stats }))
+    pub fn log_statistics(&mut self, id: GroupId) -> Result<LogStatistics, Error> {
+        self.with_job(id, |job, _| Ok(LogStatistics { bytes: job.log.bytes, ..job.stats }))
     }
 
     fn with_job<T>(

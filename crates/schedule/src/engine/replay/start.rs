@@ -5,7 +5,7 @@ use super::channel::Channel;
 use super::log::{Entry, ROOT, Stamp, Track};
 use super::part::Part;
 use super::{Job, call_name, differs};
-use crate::engine::{Collective, Engine, Error, GroupId, Operands, Outcome, Ticket};
+use crate::engine::{Collective, Engine, Error, GroupId, Operands, Outcome, Ticket, check_rank};
 use crate::plan::Rank;
 
 impl Engine {
@@ -65,9 +65,7 @@ impl Job {
         self.check()?;
         let (channel, (input, output)) = (self.channel(id)?, operands.as_slices());
         let (rank, members, root) = (channel.rank, channel.seats.len() as u32, collective.root);
-        if root.0 >= members {
-            return Err(Error::Invalid(format!("there is no rank {root} in a group of {members}")));
-        }
+        check_rank(root, members as usize)?;
         collective.check(rank, members, [input.len(), output.len()])?;
         self.tuning.check_len(collective.len)?;
         if id != ROOT && !self.resuming && self.log.track(id).closed.is_some() {

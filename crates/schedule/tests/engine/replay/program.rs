@@ -211,7 +211,7 @@ impl Program {
         }
         self.progress.result.set(Some(state));
         self.call(&mut state, &[(whole, Collective::barrier())]).await?;
-        self.progress.replayed.set(self.engine(|it, id| it.log_stats(id))?.replayed);
+        self.progress.replayed.set(self.engine(|it, id| it.log_statistics(id))?.replayed);
         self.ticket(self.engine(|it, id| it.close_logged(id))?.unwrap()).await?;
         self.engine(|it, _| [halo, half, lagged].map(|id| it.leave(id)));
         Ok(())
