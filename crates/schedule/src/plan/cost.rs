@@ -14,6 +14,10 @@ const MIN_BLOCK_BYTES: usize = 4 << 10;
 const MAX_BLOCK_BYTES: usize = 512 << 10;
 /// Likewise on a slow link, above this time.
 const LONGEST_STEP_S: f64 = 0.01;
+/// Each step of a chain between hosts wakes every member. To spare the cores, its steps take up to
+/// this long, while filling the chain adds no more than this share to the payload's time.
+const CALM_STEP_S: f64 = 2.3e-3;
+const CALM_FILL: f64 = 0.045;
 
 /// What moving blocks costs on a group's links. All times are in seconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -118,7 +122,13 @@ impl Cost {
         let limited =
             |bytes: f64| (bytes.min(most) as usize).clamp(MIN_BLOCK_BYTES, MAX_BLOCK_BYTES);
         if !self.fetched {
-            return limited(best).next_power_of_two();
+            let calm = match (schedule, self.cores) {
+                (Schedule::Chain, None) => {
+                    limited((CALM_FILL * len as f64 / fill as f64).min(CALM_STEP_S / self.byte_s))
+                }
+                _ => 0,
+            };
+            return limited(best).next_power_of_two().max(calm - calm % MIN_BLOCK_BYTES);
         }
         // Where each member copies its part, one block for each is enough, and all get as many.
         let part = len.div_ceil(members.max(1) as usize).max(1);
