@@ -41,6 +41,8 @@ def beside_perftest(args: Namespace, race: Race, ours: Verbcast) -> None:
             "perftest": perftest.loopback,
             OURS: ours.given("--device=rxe0"),
         }
+        if op == "latency":
+            contenders["perftest-mean"] = partial(perftest.loopback, mean=True)
         report(str(work), work.sizes, race.run(work, contenders))
 
 

@@ -24,17 +24,18 @@ def connect(command: list[str], host: str) -> str:
             time.sleep(0.2)
 
 
-def message_us(printed: str, size: int) -> float:
+def message_us(printed: str, size: int, mean: bool = False) -> float:
     for words in map(str.split, printed.splitlines()):
         if words[:1] == [str(size)]:
             if "t_typical" in printed:
-                return float(words[4])
+                return float(words[5 if mean else 4])
             # The mean bandwidth, which is in MiB/s whatever the heading says.
             return size / (float(words[3]) * 1.048576)
     raise Failed(f"perftest gave no result:\n{printed}")
 
 
-def loopback(work: Work) -> Timings:
+def loopback(work: Work, mean: bool = False) -> Timings:
+    """A latency is the typical one, which is the median, or else the mean, as verbcast's is."""
     program = "ib_write_lat" if work.op == "latency" else "ib_write_bw"
     found = {}
     for size in work.sizes:
@@ -43,6 +44,6 @@ def loopback(work: Work) -> Timings:
         command = [program, "-s", str(size), "-n", str(iterations)]
         with ThreadPoolExecutor() as threads:
             server = threads.submit(serve, command)
-            found[size] = Timing(message_us(connect(command, "127.0.0.1"), size))
+            found[size] = Timing(message_us(connect(command, "127.0.0.1"), size, mean))
             server.result()
     return found
