@@ -3,8 +3,12 @@
 use super::group::Group;
 use super::transfer::Slices;
 use super::{
-    Collective, Engine, Error, GROUP_TURN_BYTES, GroupId, Kind, Operands, Ticket, find_group,
+    Collective, Engine, Error, GROUP_TURN_BYTES, GroupId, Kind, Operands, TURN_BYTES, Ticket,
+    find_group,
 };
+
+/// How many turns a caller that stays may make.
+const MOST_TURNS: usize = 32;
 
 impl Engine {
     /// Starts a collective. A small one runs inline, and so does one of up to 1 MiB within a host,
@@ -69,9 +73,14 @@ impl Engine {
         if !stays {
             return Some(Ticket(ticket));
         }
-        let mut looks = 0..spins;
-        while self.resources.tickets.is_pending(ticket) && looks.any(|_| self.peers.look()) {
-            self.turn_with(slices.as_ref());
+        // Other work may come in too, so all of these turns together get the bytes of one.
+        let (mut looks, mut bytes) = (0..spins, 0);
+        while self.resources.tickets.is_pending(ticket)
+            && bytes < TURN_BYTES
+            && looks.any(|_| self.peers.look())
+        {
+            self.turn_with(slices.as_ref(), &mut bytes);
+            bytes += TURN_BYTES / MOST_TURNS;
         }
         let Some([input, output]) = self.resources.tickets.take_success(ticket) else {
             return Some(Ticket(ticket));

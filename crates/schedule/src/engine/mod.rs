@@ -146,23 +146,24 @@ impl Engine {
     /// Reads all links and does a bounded amount of work. Returns whether anything moved; if so,
     /// another turn may find more.
     pub fn turn(&mut self) -> bool {
-        self.turn_with(None)
+        self.turn_with(None, &mut 0)
     }
 
-    fn turn_with(&mut self, slices: Option<&Slices<'_>>) -> bool {
+    /// Adds to `bytes` what the groups have used, and stops once that is a whole turn's.
+    fn turn_with(&mut self, slices: Option<&Slices<'_>>, bytes: &mut usize) -> bool {
         let mut moved = std::mem::take(&mut self.has_resumed);
         // Backwards, because a link that goes down leaves the list.
         for position in (0..self.peers.linked.len()).rev() {
             moved |= self.read_link(self.peers.linked[position]);
         }
-        let (mut bytes, mut waiting) = (0, 0);
+        let mut waiting = 0;
         // A group that moved goes to the back, so those that found no room are first next time.
         for _ in 0..self.active.len() {
-            let Some(&index) = self.active.get(waiting).filter(|_| bytes < TURN_BYTES) else {
+            let Some(&index) = self.active.get(waiting).filter(|_| *bytes < TURN_BYTES) else {
                 break;
             };
             let (group_moved, used, again) = self.run(index, slices);
-            (moved, bytes) = (moved | group_moved, bytes + used);
+            (moved, *bytes) = (moved | group_moved, *bytes + used);
             if again && !group_moved {
                 waiting += 1;
                 continue;

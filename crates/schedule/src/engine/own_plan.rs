@@ -17,7 +17,7 @@ pub struct OwnPlan(Arc<Written>);
 
 #[derive(Debug)]
 struct Written {
-    /// Of all members' steps. The call carries it, so members with different plans find that out.
+    /// Of the block size and all members' steps. The call carries it, so members with different plans find that out.
     digest: u32,
     root: Rank,
     layout: Layout,
@@ -59,6 +59,7 @@ impl OwnPlan {
         }
         // What runs is what the checker saw, even if `make` would not give the same again.
         let (mut hasher, mut steps, mut refusal) = (blake3::Hasher::new(), Vec::new(), None);
+        hasher.update(&(layout.block_bytes() as u64).to_le_bytes());
         let write_down = |rank: Rank, step: &Step| {
             let Some(peers) = peers_of(step) else {
                 refusal.get_or_insert_with(|| unfit(rank, step));

@@ -18,6 +18,7 @@ on_fabrics!(
     every_mismatch_is_an_error,
     a_wrong_length_is_refused_and_the_group_goes_on,
     an_operator_that_panics_fails_the_group,
+    operators_that_share_a_name_each_run_their_own_fold,
     split_groups_work_side_by_side,
     a_split_does_not_wait_for_a_member_that_has_failed,
 );
@@ -297,6 +298,26 @@ fn an_operator_that_panics_fails_the_group(rig: &Rig) {
             }
         });
     }
+}
+
+fn operators_that_share_a_name_each_run_their_own_fold(rig: &Rig) {
+    struct AddMod<const P: u32>;
+    impl<const P: u32> Operator<u32> for AddMod<P> {
+        const NAME: &str = "add-mod";
+
+        fn apply(left: u32, right: u32) -> u32 {
+            (left + right) % P
+        }
+    }
+    let (_nodes, groups) = rig.group::<2>();
+    each(groups, |group| {
+        for count in [1, 20_000] {
+            let [mut first, mut second] = [(); 2].map(|()| vec![6; count]);
+            group.allreduce_in_place(AddMod::<7>, &mut first).unwrap();
+            group.allreduce_in_place(AddMod::<11>, &mut second).unwrap();
+            assert!(first == vec![5; count] && second == vec![1; count]);
+        }
+    });
 }
 
 fn split_groups_work_side_by_side(rig: &Rig) {

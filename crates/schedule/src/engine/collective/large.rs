@@ -9,15 +9,16 @@ use crate::engine::transfer::{Job, Shelf, Transfer};
 /// How many transfers a group keeps.
 const TRANSFERS: usize = 16;
 
-/// All that a transfer's job follows from.
-type Name = (u64, u64, bool);
+/// All that a transfer's job follows from. Two operators may share a name, and so the signature,
+/// but not the address of their method.
+type Name = (u64, u64, bool, usize);
 
 /// The transfers of recent calls.
 #[derive(Default)]
 pub(super) struct Large(Shelf<Name, TRANSFERS>);
 
 fn name(call: &Call, collective: &Collective) -> Name {
-    (call.len, call.shape_key, collective.in_place)
+    (call.len, call.shape_key, collective.in_place, std::ptr::from_ref(collective.method).addr())
 }
 
 impl Large {
