@@ -137,8 +137,8 @@ impl Channel {
                 let (name, me) = (name(), self.seats[part.rank.index()]);
                 return Err(Error::Replay(match pull.died {
                     Some(rank) => format!(
-                        "rank {me} needs {name}, {stamp}, whose data died with rank {rank}; \
-                         restart all members from checkpoints of one region"
+                        "rank {me} needs {name}, {stamp}, whose data died with rank {rank} and are not \
+                         in its checkpoint; start again with a checkpoint of one region for every rank"
                     ),
                     None => format!(
                         "rank {me} needs {name}, {stamp}, and the logs no longer reach back that \

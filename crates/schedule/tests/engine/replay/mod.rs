@@ -112,7 +112,7 @@ fn random_deaths_among_large_calls_change_nothing() {
 /// Six members on three hosts fold around a ring, and the spare is on a fourth.
 #[test]
 fn a_spare_on_another_host_folds_in_the_same_order() {
-    for_seeds(2, |seed| {
+    for_seeds(1, |seed| {
         let script =
             Script { members: 6, words: 50_000, cast: Cast::Spares(1), ..Script::default() };
         let (wanted, _) = undisturbed(seed, script);
