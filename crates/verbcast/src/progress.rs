@@ -20,6 +20,8 @@ use crate::waking;
 /// are counted, not timed, so that they scale with the machine.
 const TURNS_TO_YIELD: u32 = 256;
 const TURNS_TO_SLEEP: u32 = 640;
+/// A turn that asks the kernel about sockets counts as this many.
+const SOCKET_TURN: u32 = 5;
 /// A yield that takes this long has run another thread.
 const CROWDED_YIELD: Duration = Duration::from_micros(2);
 const BACKGROUND_TURNS_TO_SLEEP: u32 = 50;
@@ -233,7 +235,8 @@ impl Progress {
                 } else if paced && !moved {
                     break;
                 }
-                idle = if moved { 0 } else { idle + 1 };
+                let weight = if self.has_sockets.load(Relaxed) { SOCKET_TURN } else { 1 };
+                idle = if moved { 0 } else { idle + weight };
                 if idle >= if self.crowded.load(Relaxed) { 1 } else { TURNS_TO_YIELD } {
                     self.crowded.store(yield_core(&mut idle) >= CROWDED_YIELD, Relaxed);
                 }
