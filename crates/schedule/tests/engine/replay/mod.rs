@@ -96,7 +96,10 @@ fn a_second_death_at_any_step_of_the_recovery_changes_nothing() {
 #[test]
 fn random_deaths_among_large_calls_change_nothing() {
     for_seeds(24, |seed| {
-        let script = Script { words: 2100, members: 2 + seed as usize / 2 % 5, ..scripts(seed) };
+        // With the third spare, two deaths at once leave a majority even of a group of two.
+        let cast = [Cast::Restarts, Cast::Spares(3)][seed as usize % 2];
+        let script =
+            Script { words: 2100, members: 2 + seed as usize / 2 % 5, cast, ..Script::default() };
         let (wanted, steps) = undisturbed(seed, script);
         let mut job = Job::start(seed, script);
         for _ in 0..if script.cast == Cast::Restarts { 5 } else { 2 } {
