@@ -73,11 +73,16 @@ impl Line {
         }
     }
 
+    /// The listener will find no further generation, so no send may wait for one.
+    pub fn end_generations(&self) {
+        self.is_last.store(true, Relaxed);
+    }
+
     /// Receives, and shrinks the group whenever it fails, until `hear` has had enough or this
     /// member is alone. After an error the member has left.
     pub fn listen(&self, hear: impl FnMut(Event) -> Result<ControlFlow<()>>) -> Result<()> {
         let outcome = self.follow(hear);
-        self.is_last.store(true, Relaxed);
+        self.end_generations();
         outcome.inspect_err(|error| {
             self.pulse.stop(format_args!("{error:#}"));
             self.leave();

@@ -9,7 +9,7 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use parking_lot::Mutex;
-use verbcast::{Frozen, Outgoing};
+use verbcast::{Frozen, Message, Outgoing};
 
 use super::Args;
 use super::claim::Claim;
@@ -50,9 +50,8 @@ pub fn run(args: &Args, line: Arc<Line>) -> Result<()> {
 /// Passes on each chunk with its offset, and returns the verdict.
 fn listen(line: &Line, chunks: &mpsc::Sender<(u64, Frozen)>) -> Result<()> {
     let (mut expected, mut why) = (0, String::new());
-    line.listen(|event| match event {
-        Event::Lost(0, why) => bail!("rank 0 failed: {}", printable(&why)),
-        Event::Message(0, message) => match postcard::from_bytes(&message.header)? {
+    let mut hear = |message: Message| -> Result<_> {
+        match postcard::from_bytes(&message.header)? {
             Order::Chunk(offset) => {
                 ensure!(offset == expected, "a part of the stream is missing");
                 expected += message.payload.len() as u64;
@@ -63,7 +62,15 @@ fn listen(line: &Line, chunks: &mpsc::Sender<(u64, Frozen)>) -> Result<()> {
                 why = printable(&String::from_utf8_lossy(&message.payload));
                 Ok(ControlFlow::Break(()))
             }
-        },
+        }
+    };
+    line.listen(|event| match event {
+        Event::Lost(0, why) => bail!("rank 0 failed: {}", printable(&why)),
+        // This member leaves next, which would not tell rank 0 to stop waiting for it.
+        Event::Message(0, message) => hear(message).inspect_err(|error| {
+            line.end_generations();
+            _ = report(line, &Report::Failed(format!("{error:#}")));
+        }),
         _ => Ok(ControlFlow::Continue(())),
     })?;
     line.pulse.stop("rank 0 has ended the copy");
