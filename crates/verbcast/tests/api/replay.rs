@@ -17,6 +17,7 @@ on_fabrics!(shm:
     a_log_of_version_1_is_resumed_and_answers_another_member,
     a_log_stays_within_its_size_and_checkpoints_trim_it,
     an_allreduce_costs_one_copy,
+    a_call_that_no_message_could_replay_is_refused,
     wrong_calls_are_refused_and_change_nothing,
     a_timeout_names_the_slow_member,
     a_replacement_that_differs_fails_all_members
@@ -254,6 +255,14 @@ fn wrong_calls_are_refused_and_change_nothing(rig: &Rig) {
     let ([_node], [plain]) = rig.group();
     plain.region(0).unwrap();
     refused(plain.checkpoint(|_| Ok(())), "keeps no log");
+}
+
+fn a_call_that_no_message_could_replay_is_refused(rig: &Rig) {
+    logged(&nodes(&rig.builder().max_payload(10_000), 2), 0, |_, group| {
+        refused(group.allreduce_in_place(Sum, &mut [1u8; 10_001]), "VERBCAST_MAX_PAYLOAD");
+        group.allreduce_in_place(Sum, &mut [1u8; 10_000]).unwrap();
+        group.close().unwrap();
+    });
 }
 
 fn a_timeout_names_the_slow_member(rig: &Rig) {

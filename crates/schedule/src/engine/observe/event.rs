@@ -19,6 +19,7 @@ pub struct Event(Kind);
 enum Kind {
     LinkDown(Address, Option<Cause>),
     InGroup(GroupName, Rank, Change),
+    SetBack(GroupName, Error),
 }
 
 #[derive(Debug)]
@@ -65,6 +66,10 @@ impl Events {
         self.in_group(roster, || Change::Attempt(roster.len()));
     }
 
+    pub(in crate::engine) fn set_back(&mut self, name: GroupName, error: &Error) {
+        self.push(|| Kind::SetBack(name, error.clone()));
+    }
+
     pub(in crate::engine) fn left(&mut self, roster: &Roster) {
         self.in_group(roster, || Change::Left);
     }
@@ -79,6 +84,9 @@ impl Event {
                 tracing::info!(target: LINK, %peer, %cause, "link down")
             }
             Kind::InGroup(name, rank, change) => change.log(name, rank),
+            Kind::SetBack(name, error) => {
+                tracing::info!(target: GROUP, group = name.id, %error, "a logged group recovers")
+            }
         }
     }
 }

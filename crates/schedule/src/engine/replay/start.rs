@@ -5,7 +5,9 @@ use super::channel::Channel;
 use super::log::{Entry, ROOT, Stamp, Track};
 use super::part::Part;
 use super::{Job, call_name, differs};
-use crate::engine::{Collective, Engine, Error, GroupId, Operands, Outcome, Ticket, check_rank};
+use crate::engine::{
+    Collective, Engine, Error, GroupId, Kind, Operands, Outcome, Ticket, check_rank,
+};
 use crate::plan::Rank;
 
 impl Engine {
@@ -23,6 +25,9 @@ impl Engine {
         }
         let started = self.with_job(id, |job, engine| {
             let part = job.admit(id.serial, collective, &mut operands)?;
+            // A replacement gets what is logged as messages, and an exchange's box by box.
+            let boxes = if collective.kind == Kind::Exchange { part.members } else { 1 };
+            engine.resources.settings.check_payload(collective.len as u64 / u64::from(boxes))?;
             let started = job.start(id.serial, &part, operands, spins, engine);
             started.inspect_err(|error| job.end(error.clone(), engine))
         });

@@ -236,7 +236,7 @@ impl Job {
         if !(is_setback(&error) || is_outvoted) || self.setbacks == MAX_SETBACKS {
             return self.end(error, engine);
         }
-        tracing::debug!(group = self.name.id, %error, "a logged group recovers");
+        engine.resources.events.set_back(self.name, &error);
         if matches!(self.phase, Phase::Running(_)) {
             self.stats.recoveries += 1;
         }
