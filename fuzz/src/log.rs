@@ -5,7 +5,7 @@ use verbcast::Log;
 
 use crate::{Decoder, joined, messages};
 
-pub(crate) const FIXTURE: &[u8] = include_bytes!("../../crates/verbcast/tests/api/version-1.log");
+pub(crate) const FIXTURE: &[u8] = include_bytes!("version-1.log");
 const PREAMBLE: &[u8] = b"VCASTLOG\x01\0\0\0";
 const CHECKSUM_BYTES: usize = 16;
 
