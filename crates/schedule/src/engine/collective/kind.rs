@@ -164,7 +164,13 @@ impl Collective {
     /// The parts of the vector that a member's input and output hold.
     #[inline]
     pub(in crate::engine) fn extents(&self, rank: Rank, members: u32) -> [Range<usize>; 2] {
-        let (whole, share) = (0..self.len, || self.layout(members).share(rank.index()));
+        self.extents_with(|| self.layout(members).share(rank.index()))
+    }
+
+    /// Like [`extents`](Self::extents), for a caller that knows the member's `share`.
+    #[inline(always)]
+    pub(super) fn extents_with(&self, share: impl Fn() -> Range<usize>) -> [Range<usize>; 2] {
+        let whole = 0..self.len;
         match self.kind {
             _ if self.in_place => [0..0, whole],
             Kind::ReduceScatter => [whole, share()],

@@ -48,7 +48,10 @@ impl Program {
         while plan.next(&mut cursor, &mut step) {
             let last = step.sinks.iter().find_map(|&sink| local(sink).ok()).unwrap_or(Local::Spare);
             let value = Self::compile_fold(&step.sources, last, &mut code);
-            code.extend(step.sinks.iter().filter_map(|&sink| match local(sink) {
+            // Peers go first, so that the local copies take place while the value travels.
+            let (away, here): (Vec<_>, Vec<_>) =
+                step.sinks.iter().partition(|it| local(**it).is_err());
+            code.extend(away.into_iter().chain(here).filter_map(|sink| match local(sink) {
                 Ok(to) if to == value => None,
                 Ok(to) => Some(Instruction::Local { from: value, then: Combine::Copy, to }),
                 Err(to) => Some(Instruction::Send { from: value, to }),

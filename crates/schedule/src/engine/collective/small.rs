@@ -134,15 +134,15 @@ impl<'a> Run<'a> {
     ) -> Result<bool, Error> {
         let (layout, input, [output, scratch, spare]) =
             (collective.layout(roster.len()), self.input, self.sinks);
-        let starts = collective.extents(roster.rank, roster.len()).map(|extent| extent.start);
+        let [read, written] = collective.extents_with(|| layout.share(roster.rank.index()));
         let focus = |run: &mut Self, block: u32| {
             let share = layout.share(block as usize);
             let from = |start| share.start.wrapping_sub(start)..share.end.wrapping_sub(start);
             // A plan never uses an input or an output that lacks the share.
             let spare = spare.slice(from(0)).unwrap_or(spare);
-            run.input = input.slice(from(starts[0])).unwrap_or(spare.source());
-            let kept = [output.slice(from(starts[1])), scratch.slice(from(0)), None];
-            run.sinks = kept.map(|sink| sink.unwrap_or(spare));
+            run.input = input.slice(from(read.start)).unwrap_or(spare.source());
+            let output = output.slice(from(written.start)).unwrap_or(spare);
+            run.sinks = [output, scratch.slice(from(0)).unwrap_or(spare), spare];
             !share.is_empty()
         };
         self.follow(program, next, focus, roster, peers)
