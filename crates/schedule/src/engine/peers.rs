@@ -7,7 +7,7 @@ use slab::Slab;
 use verbcast_fabric::{Address, Link};
 
 use super::message::{Control, Hello};
-use super::observe::Tally;
+use super::observe::Counters;
 use crate::plan::Rank;
 
 pub(super) struct Peer {
@@ -19,7 +19,7 @@ pub(super) struct Peer {
     pub(super) early: Vec<(u32, Hello)>,
     pub(super) pulse: Pulse,
     /// What was counted in groups that are gone.
-    pub(super) past: Tally,
+    pub(super) past: Counters,
     /// For how long the link has had no room.
     pub(super) full: Duration,
     /// How many groups list this peer.
@@ -70,7 +70,7 @@ impl Peers {
                 routes: Vec::new(),
                 early: Vec::new(),
                 pulse: Pulse::default(),
-                past: Tally::default(),
+                past: Counters::default(),
                 full: Duration::ZERO,
                 users: 0,
                 unflushed: false,

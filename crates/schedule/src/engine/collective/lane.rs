@@ -3,7 +3,7 @@
 //! Rings must always drain, so early data is copied out. Credit, per group and peer, bounds it.
 
 use crate::engine::message::Credit;
-use crate::engine::observe::{Tally, Traffic};
+use crate::engine::observe::{Counters, Traffic};
 use crate::engine::{Error, SMALL_BYTES};
 use crate::plan::Rank;
 
@@ -20,7 +20,7 @@ pub(in crate::engine) struct Lane {
     spent: usize,
     /// The cost of what was consumed and has not been credited.
     owed: usize,
-    pub(in crate::engine) tally: Tally,
+    pub(in crate::engine) counters: Counters,
 }
 
 /// What a block of `len` bytes takes of the window: its bytes and its headers.
@@ -36,7 +36,7 @@ impl Lane {
         let enough = self.spent + cost(len) <= WINDOW_BYTES;
         if enough {
             self.spent += cost(len);
-            self.tally.sent(Traffic::block(len));
+            self.counters.sent(Traffic::block(len));
         }
         enough
     }
@@ -53,7 +53,7 @@ impl Lane {
     #[inline]
     pub(super) fn consumed(&mut self, len: usize) -> Option<Credit> {
         self.owed += cost(len);
-        self.tally.received(Traffic::block(len));
+        self.counters.received(Traffic::block(len));
         (self.owed >= WINDOW_BYTES / 4)
             .then(|| Credit { bytes: std::mem::take(&mut self.owed) as u64 })
     }

@@ -255,7 +255,7 @@ impl Collectives {
                 grants_in(message).into_iter().for_each(|grant| link.release(grant));
                 lane.pop();
             }
-            roster.members[rank.index()].calls.tally = lane.tally;
+            roster.members[rank.index()].calls.counters = lane.counters;
         }
     }
 }

@@ -119,7 +119,7 @@ impl Group {
             }
             Notice::TAG => {
                 let notice = parse::<Notice>(from, message)?.0;
-                member.tally.received(Traffic::block(notice.bytes as usize));
+                member.counters.received(Traffic::block(notice.bytes as usize));
                 let taken = match follows_opening(notice.key) {
                     true => member.calls.stash(from, message),
                     false => self.transfer(notice.key).ok_or_else(stray)?.on_notice(from, notice),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use verbcast_fabric::{Address, Link, Route};
 
 use crate::engine::message::{Control, Hello};
-use crate::engine::observe::Tally;
+use crate::engine::observe::Counters;
 use crate::engine::peers::{Dial, Peers};
 use crate::engine::recovery::{Origin, Suspicions};
 use crate::engine::transfer::Spares;
@@ -32,7 +32,7 @@ pub(in crate::engine) struct Member {
     pub(in crate::engine) passed: Option<u64>,
     pub(in crate::engine) calls: collective::Lane,
     pub(in crate::engine) stream: stream::Lane,
-    pub(in crate::engine) tally: Tally,
+    pub(in crate::engine) counters: Counters,
 }
 
 pub(in crate::engine) struct Roster {
@@ -61,7 +61,7 @@ pub(in crate::engine) struct Roster {
 
 impl Member {
     pub(in crate::engine) fn new(peer: usize, origin: Origin) -> Self {
-        let (calls, stream, tally) = Default::default();
+        let (calls, stream, counters) = Default::default();
         Self {
             peer,
             origin,
@@ -70,7 +70,7 @@ impl Member {
             passed: None,
             calls,
             stream,
-            tally,
+            counters,
         }
     }
 }

@@ -7,7 +7,7 @@ mod watch;
 
 pub use event::Event;
 pub(super) use event::Events;
-pub(super) use statistics::Tally;
+pub(super) use statistics::Counters;
 pub use statistics::{LinkStatistics, MemberStatistics, Statistics, Traffic};
 pub use waiting::Waiting;
 pub(super) use watch::{Suspects, Watch};

@@ -76,7 +76,7 @@ pub struct LinkStatistics {
 
 /// The running counts for one member or peer.
 #[derive(Clone, Default)]
-pub(in crate::engine) struct Tally {
+pub(in crate::engine) struct Counters {
     sent: Cell<Traffic>,
     received: Cell<Traffic>,
     pub(super) waited: Duration,
@@ -108,7 +108,7 @@ impl Traffic {
     }
 }
 
-impl Tally {
+impl Counters {
     #[inline]
     pub(in crate::engine) fn sent(&self, traffic: Traffic) {
         self.sent.set(self.sent.get() + traffic);
@@ -121,11 +121,11 @@ impl Tally {
 
     /// Adds all that was counted for `member`.
     pub(in crate::engine) fn absorb(&mut self, member: &Member) {
-        for tally in [&member.tally, &member.calls.tally] {
-            self.sent(tally.sent.get());
-            self.received(tally.received.get());
-            self.waited += tally.waited;
-            self.waited_for_credit += tally.waited_for_credit;
+        for counters in [&member.counters, &member.calls.counters] {
+            self.sent(counters.sent.get());
+            self.received(counters.received.get());
+            self.waited += counters.waited;
+            self.waited_for_credit += counters.waited_for_credit;
         }
     }
 }
@@ -138,15 +138,15 @@ impl Engine {
         }
         let roster = &group_mut(&mut self.groups, id)?.roster;
         let members = roster.others().map(|rank| {
-            let mut tally = Tally::default();
-            tally.absorb(&roster.members[rank.index()]);
+            let mut counters = Counters::default();
+            counters.absorb(&roster.members[rank.index()]);
             MemberStatistics {
                 rank,
                 fabric: roster.route(rank, &self.peers).map(|route| route.fabric),
-                sent: tally.sent.get(),
-                received: tally.received.get(),
-                waited: tally.waited,
-                waited_for_credit: tally.waited_for_credit,
+                sent: counters.sent.get(),
+                received: counters.received.get(),
+                waited: counters.waited,
+                waited_for_credit: counters.waited_for_credit,
             }
         });
         Ok(Statistics { group: roster.name, rank: roster.rank, members: members.collect() })
@@ -154,18 +154,18 @@ impl Engine {
 
     /// A snapshot of each link's counters.
     pub fn link_statistics(&self) -> Vec<LinkStatistics> {
-        let mut tallies: slab::Slab<_> =
+        let mut counters: slab::Slab<_> =
             self.peers.all.iter().map(|(index, peer)| (index, peer.past.clone())).collect();
         for member in self.groups.iter().flat_map(|(_, group)| &group.roster.members) {
-            tallies[member.peer].absorb(member);
+            counters[member.peer].absorb(member);
         }
         let links = self.peers.all.iter().filter_map(|(index, peer)| {
             Some(LinkStatistics {
                 fabric: peer.link.as_ref()?.fabric(),
                 peer: peer.address.clone(),
-                sent: tallies[index].sent.get(),
-                received: tallies[index].received.get(),
-                waited_for_credit: tallies[index].waited_for_credit,
+                sent: counters[index].sent.get(),
+                received: counters[index].received.get(),
+                waited_for_credit: counters[index].waited_for_credit,
                 full: peer.full,
             })
         });

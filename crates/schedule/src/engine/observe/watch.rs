@@ -117,10 +117,10 @@ impl Group {
         all.dedup();
         without_credit.sort_unstable();
         for rank in all {
-            let tally = &mut self.roster.members[rank.index()].tally;
-            tally.waited += elapsed;
+            let counters = &mut self.roster.members[rank.index()].counters;
+            counters.waited += elapsed;
             if without_credit.binary_search(&rank).is_ok() {
-                tally.waited_for_credit += elapsed;
+                counters.waited_for_credit += elapsed;
             }
         }
     }

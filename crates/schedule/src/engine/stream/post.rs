@@ -57,7 +57,7 @@ pub(super) fn send_post(
 ) {
     let member = &mut roster.members[to.index()];
     member.stream.outbound.post(credit::cost(post.header_len.into(), post.len));
-    member.tally.sent(Traffic::message(first.len() + second.len()));
+    member.counters.sent(Traffic::message(first.len() + second.len()));
     if let Some(link) = roster.sending(to, peers) {
         let parts =
             post.send(link, roster.channel, first.len() + second.len()).split_at_mut(first.len());

@@ -239,7 +239,7 @@ impl Transfer {
             let notice =
                 Notice { key, block: block as u32, via: via as u32, bytes: len as u32, parcel };
             notice.send(link, roster.channel, 0);
-            roster.members[edge.rank.index()].tally.sent(Traffic::block(len));
+            roster.members[edge.rank.index()].counters.sent(Traffic::block(len));
         }
         (turn.allowance, turn.moved) = (turn.allowance.saturating_sub(len.max(1024)), true);
         Ok(())

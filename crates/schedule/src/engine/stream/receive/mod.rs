@@ -77,7 +77,7 @@ impl Streams {
         resources: &mut Resources,
     ) -> Result<(), Error> {
         let member = &mut roster.members[from.index()];
-        member.tally.received(Traffic::message(bytes.len()));
+        member.counters.received(Traffic::message(bytes.len()));
         let (lane, receiver) = (&mut member.stream, &mut self.receiver);
         let (header_len, small) = (usize::from(post.header_len), post.is_small());
         let cost = credit::cost(header_len, post.len);
