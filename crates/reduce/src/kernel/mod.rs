@@ -16,6 +16,8 @@ use verbcast_fabric::{Sink, Source, Stores};
 use crate::{Element, Operator};
 
 const LINE_BYTES: usize = size_of::<Line>();
+/// How far ahead a fold from memory asks for lines. The processor's own guesses stop at each page.
+const AHEAD_BYTES: usize = 2048;
 
 /// The [`Kernel`](verbcast_schedule::engine::Kernel) of `O` on `T`. Views need no alignment.
 ///
@@ -120,7 +122,9 @@ unsafe fn fold_elements<T: Element, O: Operator<T>>(
     range: Range<usize>,
 ) {
     // SAFETY: the caller's promise.
-    unsafe { sweep(sources, sinks, range, O::apply, |to, it| to.cast::<T>().write_unaligned(it)) }
+    unsafe {
+        sweep(sources, sinks, range, false, O::apply, |to, it| to.cast::<T>().write_unaligned(it))
+    }
 }
 
 /// The loop that is compiled for each instruction set.
@@ -143,6 +147,7 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
                 $sources,
                 $sinks,
                 range,
+                streams,
                 #[inline(always)]
                 |left, right| O::apply_lines(left, right, isa),
                 #[inline(always)]
@@ -174,6 +179,7 @@ unsafe fn sweep<U: bytemuck::Pod>(
     sources: &[Source<'_>],
     sinks: &[Sink<'_>],
     range: Range<usize>,
+    is_from_memory: bool,
     apply: impl Fn(U, U) -> U,
     store: impl Fn(*mut u8, U),
 ) {
@@ -186,6 +192,10 @@ unsafe fn sweep<U: bytemuck::Pod>(
         // SAFETY: the unit lies within the view, and any bytes are a `U`.
         let load =
             |source: Source<'_>| unsafe { source.as_ptr().add(at).cast::<U>().read_unaligned() };
+        if is_from_memory {
+            isa::prefetch(first.as_ptr().wrapping_add(at + AHEAD_BYTES));
+            isa::prefetch(second.as_ptr().wrapping_add(at + AHEAD_BYTES));
+        }
         let mut value = apply(load(first), load(second));
         for &source in more_sources {
             black_box(());
