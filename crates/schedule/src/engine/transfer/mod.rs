@@ -56,6 +56,8 @@ pub(super) struct Transfer {
     job: Job,
     stores: Stores,
     paced: bool,
+    /// Whether this member can copy without taking a core from another.
+    has_own_core: bool,
     key: Key,
     call: Call,
     /// Input and output.
@@ -94,6 +96,7 @@ impl Transfer {
         let mut transfer = Box::new(Self {
             stores: Stores::Cached,
             paced: false,
+            has_own_core: roster.planner.cost.cores.is_none_or(|cores| roster.len() <= cores),
             job,
             key: Key::zeroed(),
             call: Call::zeroed(),

@@ -94,7 +94,8 @@ impl Transfer {
         };
         let fetches_all = theirs.is_some_and(|theirs| theirs.write == NO_GRANT);
         // On mapped links a sender copies as much as each receiver, so all cores are at work.
-        let is_own_part = || (step.block + 1).is_multiple_of(self.receivers + 1) && !fetches_all;
+        let shares = self.has_own_core && !fetches_all;
+        let is_own_part = || shares && (step.block + 1).is_multiple_of(self.receivers + 1);
         Some(match (&step.sources[..], step.sends_result()) {
             ([Place::Output], _) if mine.read_output != NO_GRANT && !is_own_part() => {
                 (Via::Fetched, Carrier::Peer)
