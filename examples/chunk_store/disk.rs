@@ -40,14 +40,18 @@ impl Disk {
     fn write_durably(&self, id: u64, chunk: &[u8]) -> io::Result<()> {
         let mut file = NamedTempFile::new_in(&self.0)?;
         // Large buffers are page-aligned, so whole sectors go past the page cache, on a file system
-        // that can do that. The tail goes through it.
-        let aligned = chunk.as_ptr().addr().is_multiple_of(SECTOR);
-        let direct = aligned && fcntl_setfl(&file, OFlags::DIRECT).is_ok();
-        let (sectors, tail) =
-            chunk.split_at(if direct { chunk.len() / SECTOR * SECTOR } else { 0 });
-        file.write_all(sectors)?;
-        fcntl_setfl(&file, OFlags::empty())?;
-        file.write_all(tail)?;
+        // that can do that. One that cannot may say so only at the write. The rest goes through it.
+        let mut written = 0;
+        if chunk.as_ptr().addr().is_multiple_of(SECTOR)
+            && fcntl_setfl(&file, OFlags::DIRECT).is_ok()
+        {
+            match file.write(&chunk[..chunk.len() / SECTOR * SECTOR]) {
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}
+                count => written = count?,
+            }
+            fcntl_setfl(&file, OFlags::empty())?;
+        }
+        file.write_all(&chunk[written..])?;
         file.as_file().sync_all()?;
         file.persist(self.path(id))?;
         File::open(&self.0)?.sync_all()
