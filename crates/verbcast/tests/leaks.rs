@@ -87,6 +87,8 @@ fn round(nodes: &[Node], id: u64) {
 
 fn nothing_leaks(fabric: Fabric, group_rounds: u64, node_rounds: u64) {
     let _alone = PROCESS.lock();
+    // Or the kernel may add 2 MiB to the heap at any time.
+    rustix::thread::disable_transparent_huge_pages(true).unwrap();
     let builder = Node::builder().key(Key::generate().unwrap()).fabric(fabric);
     let make_nodes = || [(); 3].map(|()| builder.clone().build().unwrap());
     let without_nodes = Held::now();
