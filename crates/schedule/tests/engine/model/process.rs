@@ -210,6 +210,8 @@ impl Process {
         self.messages += world.random.u32(..2);
         match self.seat.take() {
             Some(mut old) if recovery.carried_on => {
+                // A member that is alone can form within its call, with no turn to wake the reader.
+                world.engine(self.node).take_wakers().into_iter().for_each(|waker| waker.wake());
                 while self.work.read(&mut old, world, log) {
                     log.rare.push(Rare::LastWords);
                 }
