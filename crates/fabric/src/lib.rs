@@ -46,8 +46,10 @@ pub use connect::{
 };
 pub use error::Error;
 pub use link::{Access, Grant, Link};
-pub use memory::{Bins, Buffer, Frozen, Loan, Pool, Sink, Source, Stores};
-pub use ring::MAX_MESSAGE;
+pub use memory::{
+    Bins, Buffer, Caches, Courier, Distance, Frozen, Loan, Pool, Sink, Source, Stores,
+};
+pub use ring::{MAX_MAPPED_MESSAGE, MAX_MESSAGE};
 pub use wire::{Fabric, Speed, allowed_cores};
 
 /// The `tracing` target of all that concerns links.

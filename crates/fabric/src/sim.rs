@@ -144,7 +144,7 @@ impl World {
         if let Some(ring) = self.rings.iter_mut().find_map(|ring| ring.renew(slots)) {
             return Ok(ring);
         }
-        let ring = Ring::create(slots)?.0;
+        let ring = Ring::create(slots, crate::MAX_MESSAGE)?.0;
         self.rings.push(ring.clone());
         Ok(ring)
     }

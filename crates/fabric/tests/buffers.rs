@@ -109,10 +109,13 @@ proptest! {
     }
 
     #[test]
-    fn streaming_copies_at_any_alignment(bytes in prop::collection::vec(1..=255u8, 0..400), at in 0..70usize) {
-        let mut target = vec![0; 500];
-        Sink::from(&mut target[at..at + bytes.len()]).store_from(bytes[..].into(), Stores::Streaming);
-        prop_assert_eq!(target, [&vec![0; at][..], &bytes, &vec![0; 500 - at - bytes.len()]].concat());
+    fn every_kind_of_store_copies_at_any_alignment(len in 0..5000usize, from in 0..70usize, at in 0..70usize) {
+        let bytes = Vec::from_iter((0..from + len).map(|index| (index % 251 + 1) as u8));
+        for stores in [Stores::Cached, Stores::Streaming, Stores::Mixed] {
+            let mut target = vec![0; at + len + 70];
+            Sink::from(&mut target[at..at + len]).store_from(bytes[from..].into(), stores);
+            prop_assert!(target == [&vec![0; at][..], &bytes[from..], &[0; 70]].concat());
+        }
     }
 }
 

@@ -11,6 +11,8 @@ use crate::tree::Tree;
 
 /// Up to this many members, a small allreduce is one round between all pairs of them.
 const ALL_PAIRS_MEMBERS: u32 = 8;
+/// Where members share cores, that round may have each send this much more than a tree would.
+const CROWDED_PAIRS_BYTES: usize = 4 << 10;
 /// Large enough to hide a notice, and small enough for sending and folding to overlap.
 const BLOCK_BYTES: [usize; 2] = [4 << 10, 256 << 10];
 /// On a wire a block takes this many times its overhead. Longer ones lose more in the last round,
@@ -25,8 +27,14 @@ pub(crate) const fn method(kernel: Kernel, element_bytes: usize, commutative: bo
 }
 
 fn small(planner: &Planner, collective: &Collective, shape: Shape) -> Box<dyn Plan> {
+    // Cores are known only within one host, where both plans fold in rank order.
+    let is_crowded = planner.cost.cores.is_some_and(|cores| shape.members > cores);
+    let extra_bytes = collective.len.next_power_of_two() * shape.members.saturating_sub(2) as usize;
+    let has_time = !is_crowded || extra_bytes <= CROWDED_PAIRS_BYTES;
     match collective.kind {
-        Kind::Allreduce if shape.members <= ALL_PAIRS_MEMBERS => Box::new(AllPairs(shape)),
+        Kind::Allreduce if shape.members <= ALL_PAIRS_MEMBERS && has_time => {
+            Box::new(AllPairs(shape))
+        }
         Kind::Allreduce | Kind::Reduce => tree(planner, collective, &[shape.root], shape),
         _ => tree(planner, collective, &Vec::from_iter((0..shape.members).map(Rank)), shape),
     }

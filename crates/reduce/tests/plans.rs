@@ -75,6 +75,40 @@ fn a_ring_reaches_its_goal_and_its_shares_do_not_follow_the_blocks() {
     }
 }
 
+/// Which plan a call takes depends on the links and the cores, and the order of a fold must not.
+#[test]
+fn where_the_machine_chooses_the_plan_both_fold_all_inputs_at_once_in_rank_order() {
+    let mut cases = 0;
+    for (members, len) in
+        (2..40).flat_map(|it| [8, 4096, 8196, 16_384, 32_768, 32_772].map(|len| (it, len)))
+    {
+        let cost = Cost { fetched: true, cores: Some(2 + members % 2 * 40), ..Cost::default() };
+        let planner = Planner { cost, ..planner(vec![0; members as usize], None) };
+        for (call, _) in &calls(Rank(1), len)[..3] {
+            if !planner.is_small(call.kind, len) || (len <= SMALL_BYTES && members > 8) {
+                continue;
+            }
+            cases += usize::from(len > SMALL_BYTES);
+            for me in (0..members).map(Rank) {
+                let (Method { small, large, .. }, shape) = (call.method, shape(call, members, me));
+                let place =
+                    |rank| if Rank(rank) == me { Place::Input } else { Place::Peer(Rank(rank)) };
+                for plan in [small(&planner, call, shape), large(&planner, call, shape).0] {
+                    let (mut cursor, mut step) = (0, Step::default());
+                    while plan.next(&mut cursor, &mut step) {
+                        let sources = step.sources.iter().copied();
+                        assert!(
+                            sources.len() == 1 || sources.eq((0..members).map(place)),
+                            "{step:?}"
+                        );
+                    }
+                }
+            }
+        }
+    }
+    assert_eq!(cases, 7 + 4 + 2 + 2 * (15 + 8 + 4));
+}
+
 #[test]
 fn a_large_group_has_few_links() {
     for (members, per_host) in [(256, 256), (256, 1), (300, 1), (300, 12)] {

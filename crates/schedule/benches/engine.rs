@@ -64,10 +64,10 @@ fn finish(pair: &mut [Member; 2]) {
     }
 }
 
-/// The nanoseconds that one member spends on a call, in the median batch.
-#[inline(always)]
-fn time(call: Collective, block_bytes: Option<usize>, calls: usize) -> f64 {
-    let mut pair = pair(block_bytes);
+/// The nanoseconds that one member spends on a call, in the median batch. As in the library, the
+/// compiler sees what kind of call it is.
+fn time(make: impl Fn() -> Collective, block_bytes: Option<usize>, calls: usize) -> f64 {
+    let (mut pair, call) = (pair(block_bytes), make());
     for member in &mut pair {
         let lens = [if call.in_place { 0 } else { call.len }, call.len];
         member.buffers = lens.map(|len| member.endpoint.pool().zeroed(len).unwrap());
@@ -77,7 +77,7 @@ fn time(call: Collective, block_bytes: Option<usize>, calls: usize) -> f64 {
         for _ in 0..calls {
             for Member { engine, group, running, buffers: [input, output], .. } in &mut pair {
                 *running =
-                    engine.start(*group, &call, Operands::Buffers(input, output), 0).unwrap();
+                    engine.start(*group, &make(), Operands::Buffers(input, output), 0).unwrap();
             }
             finish(&mut pair);
         }
@@ -90,13 +90,14 @@ fn time(call: Collective, block_bytes: Option<usize>, calls: usize) -> f64 {
 fn main() {
     let (broadcast, sum) = (|len| Collective::broadcast(Rank(0), len), allreduce::<f32, Sum>);
     let (shortest, many) = (SMALL_BYTES + BLOCK_BYTES, BLOCKS * BLOCK_BYTES);
-    let per_block = |call| time(call, Some(BLOCK_BYTES), 2) / BLOCKS as f64;
+    let halves = Some(SMALL_BYTES / 2 + BLOCK_BYTES);
+    let per_block = |call: Collective| time(|| call, Some(BLOCK_BYTES), 2) / BLOCKS as f64;
     for (what, ns) in [
-        ("a broadcast of 8 B", time(broadcast(8), None, 10_000)),
+        ("a broadcast of 8 B", time(|| broadcast(8), None, 10_000)),
         ("a block of a broadcast", per_block(broadcast(many))),
         ("a block of an allreduce", per_block(sum(many))),
-        ("the shortest broadcast in blocks", time(broadcast(shortest), None, 1000)),
-        ("the shortest allreduce in blocks", time(sum(shortest), None, 1000)),
+        ("the shortest broadcast in blocks", time(|| broadcast(shortest), halves, 1000)),
+        ("the shortest allreduce in blocks", time(|| sum(shortest), halves, 1000)),
     ] {
         println!("{what:34} {ns:6.1} ns");
     }

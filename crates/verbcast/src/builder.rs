@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use verbcast_fabric::{Config, Endpoint};
-use verbcast_schedule::engine::{Settings, TICK, Tuning};
+use verbcast_schedule::engine::{Distances, Settings, TICK, Tuning};
 
 use crate::launch::{key_file, variable};
 use crate::parse::{parse_fabric, parse_listen, parse_seconds, parse_size, parse_whole};
@@ -171,6 +171,7 @@ impl NodeBuilder {
             max_payload: self.max_payload.unwrap_or_else(Pool::longest),
             log_bytes: self.log_size.unwrap_or(default.log_bytes),
             cores: verbcast_fabric::allowed_cores(),
+            distances: Distances::Measured,
         };
         Ok((settings, tuning))
     }

@@ -19,8 +19,8 @@ impl Group {
 
     /// Copies the root's `data` into every other member's. All pass the same length.
     ///
-    /// It returns when this member's part is done, which others' may not be. Above 8 KiB a slice
-    /// is copied through the pool; [`broadcast_buffer`](Self::broadcast_buffer) is not.
+    /// It returns when this member's part is done, which others' may not be. A large slice is
+    /// copied through the pool, which [`broadcast_buffer`](Self::broadcast_buffer) spares.
     pub fn broadcast(&self, root: impl Into<Rank>, data: &mut [u8]) -> Result<(), Error> {
         self.run_on_slices(&Collective::broadcast(root.into(), data.len()), &[], data)
     }
@@ -70,11 +70,11 @@ impl Group {
     pub(crate) fn start(
         &self,
         collective: &Collective,
-        operands: Operands<'_>,
+        mut operands: Operands<'_>,
         spins: bool,
     ) -> Result<Option<Started>, Box<Error>> {
         match trace::is_on() {
-            true => self.start_traced(*collective, operands, spins),
+            true => self.start_traced(*collective, operands.reborrow(), spins),
             false => self.start_untraced(collective, operands, spins),
         }
     }
@@ -150,7 +150,9 @@ impl Group {
         input: &[u8],
         output: &mut [u8],
     ) -> Result<(), Error> {
-        if collective.len > SMALL_BYTES {
+        let is_small =
+            || self.scope.progress.with(|engine| engine.is_small(self.id, &{ *collective }));
+        if collective.len > SMALL_BYTES && !is_small() {
             self.run_on_long_slices(*collective, input, output)?;
         } else if let Some(ticket) =
             self.start(collective, Operands::Slices(input, output), true)?

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use verbcast_schedule::engine::{GroupId, Inbox, Joining, Payload, Tuning};
+use verbcast_schedule::engine::{GroupId, Inbox, Joining, Kind, Payload, Planner, Tuning};
 
 use crate::fabric::Route;
 use crate::node::Scope;
@@ -138,17 +138,25 @@ impl Group {
         self.tuning.schedule
     }
 
-    /// The schedule and block size with which `len` bytes are broadcast. A multicast above 8 KiB
-    /// goes the same way.
+    /// The schedule and block size with which `len` bytes are broadcast.
     pub fn choice(&self, len: usize) -> Choice {
+        self.with_planner(|planner, members| match planner.is_small(Kind::Broadcast, len) {
+            true => planner.choose_whole(members, len),
+            false => planner.choose(members, len),
+        })
+    }
+
+    /// The same for a multicast. Up to 8 KiB it follows no plan, and goes to each receiver directly.
+    pub fn multicast_choice(&self, len: usize) -> Option<Choice> {
+        (len > SMALL_BYTES)
+            .then(|| self.with_planner(|planner, members| planner.choose(members, len)))
+    }
+
+    fn with_planner<T>(&self, ask: impl FnOnce(&Planner, u32) -> T) -> T {
         let members = self.size() as u32;
-        let choice = self.scope.progress.with(|engine| {
-            engine.planner(self.id).map(|planner| match len {
-                ..=SMALL_BYTES => planner.choose_whole(members, len),
-                _ => planner.choose(members, len),
-            })
-        });
-        choice.expect("a member stays in its group while it holds the group")
+        let answer =
+            self.scope.progress.with(|engine| engine.planner(self.id).map(|it| ask(it, members)));
+        answer.expect("a member stays in its group while it holds the group")
     }
 
     /// The fabric of the link to a member, or `None` while no operation has needed one.

@@ -3,7 +3,7 @@
 use verbcast_schedule::engine::OwnPlan;
 
 use crate::plan::{Layout, Plan, Shape};
-use crate::{Buffer, Error, Group, Handle, Rank, SMALL_BYTES};
+use crate::{Buffer, Error, Group, Handle, Rank};
 
 /// A broadcast of one length from one root, by a plan that has passed the checker. It can run any
 /// number of times, each of which is a collective of its group, and it keeps the member in that.
@@ -18,7 +18,7 @@ impl Group {
     /// bytes from `root`. It sends nothing. Members whose plans differ get [`Error::Mismatch`] when
     /// they run them.
     ///
-    /// Up to 8 KiB are one block. Above that, blocks have the group's [size](Self::choice).
+    /// Up to 8 KiB are one block. Above that, blocks have the [size](Self::multicast_choice) of a multicast's.
     pub fn plan_broadcast(
         &self,
         root: impl Into<Rank>,
@@ -26,10 +26,7 @@ impl Group {
         make: impl Fn(Shape) -> Box<dyn Plan>,
     ) -> Result<PlannedBroadcast, Error> {
         let (members, whole) = (self.size() as u32, Layout::new(len, 1, 1));
-        let layout = match len {
-            ..=SMALL_BYTES => whole,
-            _ => whole.in_blocks(self.choice(len).block_bytes),
-        };
+        let layout = self.multicast_choice(len).map_or(whole, |it| whole.in_blocks(it.block_bytes));
         let blocks = layout.blocks().max(1);
         let shape = Shape { members, rank: self.rank, root: root.into(), blocks };
         let plan = OwnPlan::new(shape, layout, make)?;

@@ -24,7 +24,7 @@ macro_rules! forms {
     ) => {
         $(#[$doc])*
         ///
-        #[doc = concat!("Above 8 KiB slices are copied through the pool; [`", stringify!($buffers), "`](Self::", stringify!($buffers), ") are not.")]
+        #[doc = concat!("Large slices are copied through the pool; [`", stringify!($buffers), "`](Self::", stringify!($buffers), ") are not.")]
         pub fn $name<$($generics)*>(&self, $($argument: $type,)* $input: &[T], $output: &mut [T]) -> Result<(), Error> {
             let call = $call(size_of_val($whole));
             self.run_on_slices(&call, cast_slice($input), cast_slice_mut($output))

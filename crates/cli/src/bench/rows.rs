@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use verbcast::{Fabric, Group, SMALL_BYTES};
+use verbcast::{Fabric, Group};
 
 use super::collective::{Barrier, Broadcast};
 use super::logged::measure_calls;
@@ -65,10 +65,10 @@ fn broadcast_schedule(group: &Group, bytes: usize) -> (String, Option<usize>) {
 }
 
 pub fn multicast_schedule(group: &Group, bytes: usize) -> (String, Option<usize>) {
-    match bytes {
+    match group.multicast_choice(bytes) {
         // The sender posts a small message to each receiver itself.
-        ..=SMALL_BYTES => ("sequential".into(), None),
-        _ => broadcast_schedule(group, bytes),
+        None => ("sequential".into(), None),
+        Some(choice) => (choice.schedule.to_string(), Some(choice.block_bytes)),
     }
 }
 

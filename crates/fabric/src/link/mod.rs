@@ -2,22 +2,25 @@
 
 mod gauge;
 mod grants;
+mod lending;
 mod outbox;
 
 use std::any::Any;
 use std::fmt;
-use std::ops::Range;
 
 pub(crate) use gauge::Gauge;
+use grants::Granted;
 pub use grants::{Access, Grant};
-use grants::{Granted, MAX_GRANTS};
 pub(crate) use grants::{Grants, Location, Terms};
 use outbox::{Outbox, Piece, kind};
 
-use crate::memory::{Loan, Sink, Source, Stores};
-use crate::ring::{MAX_MESSAGE, Next, Reader, Want, Writer};
-use crate::wire::{Put, Wire};
+use crate::memory::{Caches, Courier, Sink, Source, Stores};
+use crate::ring::{MAX_MAPPED_MESSAGE, MAX_MESSAGE, Next, Reader, Want, Writer};
+use crate::wire::Wire;
 use crate::{Error, Fabric, Route, Speed};
+
+/// From this length on, it matters which cache lines a payload takes, and how they are stored.
+const LONG_BYTES: usize = 1024;
 
 /// One end of a connection between two nodes.
 ///
@@ -32,6 +35,9 @@ pub struct Link {
     pub(crate) ends: Ends,
     failure: Option<Error>,
     maps: bool,
+    courier: Courier,
+    /// How much of the ring long messages may spread over.
+    lap_bytes: usize,
     /// Bytes written since a slot was last sealed for the sake of writes.
     unannounced: usize,
     /// The endpoint's record that this link exists.
@@ -53,7 +59,17 @@ impl Link {
         let ends =
             Ends { outbox: Outbox::new(writer), reader, grants: Grants::default(), bytes_heard: 0 };
         let (route, maps) = (Box::new(Route::new(wire.fabric())), wire.maps());
-        Self { wire: Box::new(wire), route, ends, maps, failure: None, unannounced: 0, claim: None }
+        Self {
+            wire: Box::new(wire),
+            route,
+            ends,
+            maps,
+            courier: Courier::default(),
+            lap_bytes: 0,
+            failure: None,
+            unannounced: 0,
+            claim: None,
+        }
     }
 
     pub(crate) fn keep(&mut self, claim: impl Any + Send) {
@@ -91,17 +107,63 @@ impl Link {
     /// callers bound what they send.
     ///
     /// # Panics
-    /// If `len` exceeds [`MAX_MESSAGE`].
+    /// If `len` exceeds [`max_message`](Self::max_message).
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> &mut [u8] {
-        assert!(len <= MAX_MESSAGE);
+        assert!(len <= MAX_MESSAGE || len <= self.max_message());
         self.ends.outbox.record(kind::MESSAGE, len)
+    }
+
+    /// The longest message: [`MAX_MESSAGE`], or [`MAX_MAPPED_MESSAGE`] if the link maps.
+    #[inline]
+    pub fn max_message(&self) -> usize {
+        if self.maps { MAX_MAPPED_MESSAGE } else { MAX_MESSAGE }
+    }
+
+    /// Appends a message as [`reserve`](Self::reserve) does: a header of `header_len` bytes, which
+    /// `fill` writes, and then `payload`. On a link that maps, a long one leaves at once.
+    #[inline(always)]
+    pub fn send_parts(
+        &mut self,
+        header_len: usize,
+        fill: impl FnOnce(&mut [u8]),
+        payload: Source<'_>,
+    ) {
+        if payload.len() >= LONG_BYTES && self.maps && !self.has_backlog() {
+            return self.send_long(header_len, fill, payload);
+        }
+        let (header, place) = self.reserve(header_len + payload.len()).split_at_mut(header_len);
+        fill(header);
+        Sink::from(place).copy_from(payload);
+    }
+
+    #[inline(never)]
+    fn send_long(&mut self, header_len: usize, fill: impl FnOnce(&mut [u8]), payload: Source<'_>) {
+        let len = header_len + payload.len();
+        assert!(len <= self.max_message());
+        let (begun, stores) = (self.courier.begin(), self.courier.stores());
+        // Streaming needs no lap, but a trial of the cache must not be the first to touch its pages.
+        self.ends.outbox.writer.start_long(len, self.lap_bytes);
+        let (header, place) = self.reserve(len).split_at_mut(header_len);
+        fill(header);
+        Sink::from(place).store_from(payload, stores);
+        if stores == Stores::Streaming {
+            self.ends.outbox.writer.seal_streamed();
+        }
+        self.flush();
+        self.courier.count(begun, payload.len(), true);
+        self.courier.next_run();
+    }
+
+    /// Tells the link how many its node has, itself included. They share the core's caches.
+    pub fn set_links(&mut self, links: usize) {
+        self.lap_bytes = Caches::here().lap_bytes(0) / links.max(1);
     }
 
     /// Whether a message of `len` bytes would go straight into the ring, not into the backlog.
     #[inline(always)]
     pub fn can_reserve(&mut self, len: usize) -> bool {
-        !self.has_backlog() && self.ends.outbox.writer.make_room(len.min(MAX_MESSAGE))
+        !self.has_backlog() && self.ends.outbox.writer.make_room(len.min(MAX_MAPPED_MESSAGE))
     }
 
     /// Appends a copy of `message`, as [`reserve`](Self::reserve) does.
@@ -176,118 +238,6 @@ impl Link {
             _ => return Err(MALFORMED),
         }
         Ok(())
-    }
-
-    /// Lets the peer use `loan` until it [releases](Self::release) the grant, or the link is
-    /// fenced. The peer can use the grant once it has seen any later message.
-    pub fn grant(&mut self, loan: &Loan, access: Access) -> Result<Grant, Error> {
-        let hold = match access {
-            Access::Read => loan.hold(),
-            Access::Write => loan.hold_for_writing().ok_or(Error::BadGrant)?,
-        };
-        if self.ends.grants.given.len() == MAX_GRANTS {
-            return Err(Error::Invalid(format!("a link holds at most {MAX_GRANTS} grants")));
-        }
-        let location = self.wire.locate(&hold);
-        let terms = Terms {
-            grant: Grant(self.ends.grants.given.insert(hold) as u32),
-            writable: (access == Access::Write).into(),
-            direct: location.is_some().into(),
-            len: loan.len() as u64,
-            location: location.unwrap_or_default(),
-        };
-        self.tell(kind::GRANT, bytemuck::bytes_of(&terms));
-        Ok(terms.grant)
-    }
-
-    /// Ends a grant from the peer, after all writes made so far. An unknown grant is ignored.
-    pub fn release(&mut self, grant: Grant) {
-        if self.ends.grants.remove(grant).is_some() {
-            self.tell(kind::RELEASE, bytemuck::bytes_of(&grant));
-        }
-    }
-
-    /// Appends a record of the link's own. Those seldom travel alone.
-    #[inline]
-    fn tell(&mut self, kind: u8, record: &[u8]) {
-        if self.maps && !self.has_backlog() {
-            self.ends.outbox.writer.start_batch();
-        }
-        self.ends.outbox.record(kind, record.len()).copy_from_slice(record);
-    }
-
-    /// Whether the peer has any grant that it has not released, or a write is on its way.
-    pub fn lends(&self) -> bool {
-        !self.ends.grants.given.is_empty() || self.wire.in_flight() != 0
-    }
-
-    /// Whether the two ends can [map](Self::map) each other's buffers.
-    #[inline]
-    pub fn maps(&self) -> bool {
-        self.maps
-    }
-
-    /// Whether the peer could [map](Self::map) a grant of `loan`.
-    pub fn shares(&mut self, loan: &Loan) -> bool {
-        self.maps && self.wire.locate(&loan.hold()).is_some()
-    }
-
-    /// A range of the peer's granted memory itself, for reading. Only shared memory has this.
-    #[inline]
-    pub fn map(&self, grant: Grant, range: Range<usize>) -> Option<Source<'_>> {
-        Some(self.ends.grants.get(grant)?.view(range)?.source())
-    }
-
-    /// Like [`map`](Self::map), for a grant that allows writing.
-    #[inline]
-    pub fn map_mut(&self, grant: Grant, range: Range<usize>) -> Option<Sink<'_>> {
-        self.ends.grants.get(grant).filter(|granted| granted.terms.writable != 0)?.view(range)
-    }
-
-    /// Writes `range` of `from` at `offset` of the peer's grant. The peer learns of it from the
-    /// epoch word of the next message; `from` is [idle](Loan::is_idle) again once it has been sent.
-    pub fn write(
-        &mut self,
-        from: &Loan,
-        range: Range<usize>,
-        to: Grant,
-        offset: usize,
-    ) -> Result<(), Error> {
-        let source = from.source(range.clone()).ok_or(Error::BadGrant)?;
-        let len = source.len();
-        let granted = self.ends.grants.get(to).filter(|granted| granted.allows_write(offset, len));
-        let granted = granted.ok_or(Error::BadGrant)?;
-        if len == 0 || self.failure.is_some() {
-            return Ok(());
-        }
-        if granted.mapped.is_some() {
-            let sink = granted.view(offset..offset + len).ok_or(Error::BadGrant)?;
-            sink.store_from(source, Stores::for_work(granted.terms.len as usize, 2));
-            return Ok(());
-        }
-        // Small writes share an epoch word, but a relay must not wait a whole window for it.
-        if self.unannounced >= self.wire.window() / 4 {
-            self.ends.outbox.writer.seal();
-            self.unannounced = 0;
-        }
-        self.unannounced += len;
-        let put = Put { from: from.hold(), range, to: granted.terms, offset: offset as u64 };
-        let refused = match granted.terms.direct {
-            0 => Err(put),
-            _ => self.wire.put(&mut self.ends, put),
-        };
-        if let Err(put) = refused {
-            self.ends.outbox.stage(put.from, put.range, Piece { grant: to, offset: put.offset });
-            self.ends.outbox.drain();
-        }
-        Ok(())
-    }
-
-    /// Whether another write would start at once. Callers that wait for this keep the link's
-    /// queues short, so that other traffic is not stuck behind theirs.
-    #[inline]
-    pub fn has_room(&self) -> bool {
-        !self.has_backlog() && (self.maps || self.wire.in_flight() < self.wire.window())
     }
 
     /// Whether messages are waiting for room in the peer's ring.

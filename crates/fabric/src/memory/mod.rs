@@ -2,6 +2,8 @@
 
 mod bins;
 mod buffer;
+mod cache;
+mod courier;
 mod loan;
 mod mapping;
 mod pool;
@@ -11,6 +13,8 @@ mod view;
 
 pub use bins::Bins;
 pub use buffer::{Buffer, Frozen};
+pub use cache::Caches;
+pub use courier::{Courier, Distance};
 pub(crate) use loan::Hold;
 pub use loan::Loan;
 pub(crate) use mapping::{Mapping, memfd};

@@ -2,7 +2,8 @@
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64 as x86;
-use std::sync::LazyLock;
+
+use super::Caches;
 
 /// How a copy or a fold stores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,46 +12,14 @@ pub enum Stores {
     Cached,
     /// Past the cache, which spares reading each line first. Faster once the data cannot stay there.
     Streaming,
-}
-
-/// A cache, and how many cores share it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Cache {
-    bytes: usize,
-    cores: usize,
-}
-
-/// The largest that Linux lists. Where it lists none, that of a usual server.
-static LAST_CACHE: LazyLock<Cache> = LazyLock::new(|| {
-    let listed = (0..).map_while(|index| {
-        let folder = format!("/sys/devices/system/cpu/cpu0/cache/index{index}");
-        let read = |name| std::fs::read_to_string(format!("{folder}/{name}")).ok();
-        Cache::parse(&read("size")?, &read("shared_cpu_map")?)
-    });
-    listed.max().unwrap_or(Cache { bytes: 32 << 20, cores: 8 })
-});
-
-impl Cache {
-    /// From a size such as `512K`, and a hexadecimal mask of cores.
-    fn parse(size: &str, mask: &str) -> Option<Self> {
-        let bytes = size.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10;
-        let digits = mask.chars().filter_map(|digit| digit.to_digit(16));
-        Some(Self { bytes, cores: digits.map(u32::count_ones).sum::<u32>() as usize })
-    }
-
-    /// Up to half as much again as fits, enough lines still hit to make the cache worth it.
-    fn stores(self, bytes: usize, members: usize) -> Stores {
-        match bytes.saturating_mul(members.min(self.cores).max(1)) > self.bytes + self.bytes / 2 {
-            true => Stores::Streaming,
-            false => Stores::Cached,
-        }
-    }
+    /// A fold's first sink through the cache, and the others past it. A copy has only the first.
+    Mixed,
 }
 
 impl Stores {
     /// The faster kind for an operation that touches `bytes` at each of so many `members` of this host.
     pub fn for_work(bytes: usize, members: usize) -> Self {
-        LAST_CACHE.stores(bytes, members)
+        if Caches::here().hold(bytes, members) { Self::Cached } else { Self::Streaming }
     }
 
     /// Stores one cache line past the cache, where the processor can.
@@ -72,20 +41,27 @@ impl Stores {
         };
     }
 
-    /// Copies whole lines past the cache, and fences.
+    /// Copies whole lines, and fences if they are streamed.
     ///
     /// # Safety
     /// Both are valid for so many lines and do not overlap, and `to` is aligned to a line.
-    pub(super) unsafe fn stream_lines(from: *const [u8; 64], to: *mut [u8; 64], lines: usize) {
+    pub(super) unsafe fn copy_lines(self, from: *const [u8; 64], to: *mut [u8; 64], lines: usize) {
         // SAFETY: the caller's promise, and the processor has been asked for the instructions.
         unsafe {
-            match () {
+            match self {
                 #[cfg(target_arch = "x86_64")]
-                () if is_x86_feature_detected!("avx512f") => stream_in_one_piece(from, to, lines),
-                () => (0..lines).for_each(|at| Self::stream(to.add(at).cast(), *from.add(at))),
+                _ if is_x86_feature_detected!("avx512f") => {
+                    copy_in_one_piece(from, to, lines, self)
+                }
+                Self::Cached | Self::Mixed => to.copy_from_nonoverlapping(from, lines),
+                Self::Streaming => {
+                    (0..lines).for_each(|at| Self::stream(to.add(at).cast(), *from.add(at)))
+                }
             }
         }
-        Self::fence();
+        if self == Self::Streaming {
+            Self::fence();
+        }
     }
 
     /// Orders streaming stores before an epoch word: a release store alone does not.
@@ -99,35 +75,25 @@ impl Stores {
     }
 }
 
-/// A line that is stored by one instruction leaves sooner than one that is put together.
+/// A line that is stored by one instruction leaves sooner than one that is put together. And the
+/// C library's `rep movsb` asks for few lines at a time, which tells when another core has them.
 ///
 /// # Safety
-/// As for [`Stores::stream_lines`], and a fence follows.
+/// As for [`Stores::copy_lines`], and a fence follows if it streams.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f")]
-unsafe fn stream_in_one_piece(from: *const [u8; 64], to: *mut [u8; 64], lines: usize) {
+unsafe fn copy_in_one_piece(from: *const [u8; 64], to: *mut [u8; 64], lines: usize, how: Stores) {
     for at in 0..lines {
         // SAFETY: the caller's promise.
         unsafe {
-            x86::_mm512_stream_si512(
-                to.add(at).cast(),
-                x86::_mm512_loadu_si512(from.add(at).cast()),
-            )
-        };
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_members_that_can_share_a_cache_count_against_it() {
-        let cache = Cache::parse("32768K\n", "00000000,000f000f\n").unwrap();
-        assert_eq!(cache, Cache { bytes: 32 << 20, cores: 8 });
-        for (members, most) in [(1, 48 << 20), (2, 24 << 20), (8, 6 << 20), (500, 6 << 20)] {
-            assert_eq!(cache.stores(most, members), Stores::Cached);
-            assert_eq!(cache.stores(most + 1, members), Stores::Streaming);
+            let line = x86::_mm512_loadu_si512(from.add(at).cast());
+            match how {
+                // Volatile, or the compiler would make the loop a call to the C library.
+                Stores::Cached | Stores::Mixed => {
+                    to.add(at).cast::<x86::__m512i>().write_volatile(line)
+                }
+                Stores::Streaming => x86::_mm512_stream_si512(to.add(at).cast(), line),
+            }
         }
     }
 }

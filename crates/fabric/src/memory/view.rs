@@ -10,6 +10,9 @@ use std::ptr;
 
 use super::Stores;
 
+/// From this length on, a copy gains by going line by line.
+const LINES_BYTES: usize = 2048;
+
 /// Bytes that can be read.
 #[derive(Clone, Copy, Debug)]
 pub struct Source<'a> {
@@ -98,11 +101,19 @@ impl<'a> Sink<'a> {
     ///
     /// # Panics
     /// If the lengths differ.
+    #[inline]
     pub fn store_from(self, source: Source<'_>, stores: Stores) {
+        match stores {
+            Stores::Cached if self.len < LINES_BYTES => self.copy_from(source),
+            _ => self.store_lines_from(source, stores),
+        }
+    }
+
+    fn store_lines_from(self, source: Source<'_>, stores: Stores) {
         assert_eq!(self.len, source.len);
         let apart = self.start.addr().abs_diff(source.start.addr()) >= self.len;
         let head = self.start.align_offset(64);
-        if stores == Stores::Cached || !apart || head > self.len {
+        if !apart || head > self.len {
             return self.copy_from(source);
         }
         let (from, lines) = (source.start, (self.len - head) / 64);
@@ -111,7 +122,7 @@ impl<'a> Sink<'a> {
         // is whole aligned lines of the sink.
         unsafe {
             ptr::copy_nonoverlapping(from, self.start, head);
-            Stores::stream_lines(from.add(head).cast(), self.start.add(head).cast(), lines);
+            stores.copy_lines(from.add(head).cast(), self.start.add(head).cast(), lines);
             ptr::copy_nonoverlapping(from.add(tail), self.start.add(tail), self.len - tail);
         }
     }

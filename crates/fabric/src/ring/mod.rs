@@ -3,12 +3,13 @@
 //! A slot holds a batch of records, packed from its end towards its start:
 //!
 //! ```text
-//! | unused | record 2 | head 2 | record 1 | head 1 | used: u32 | epoch word: u64 |
+//! | unused | record 2 | head 2 | record 1 | head 1 | skipped | counts: u32 | epoch word: u64 |
 //! ```
 //!
 //! So the epoch word has a fixed place that never holds payload, a short message shares a cache
-//! line with it, and what is used of a slot is one contiguous write. If the lowest bit of `used` is
-//! set, the records start below that line.
+//! line with it, and what is used of a slot is one contiguous write. The low half of
+//! `counts` has the bytes in use, and the high half how many of those are skipped. Only a writer
+//! that stores in place skips any, to choose the cache lines that its records take.
 
 #[cfg(test)]
 mod model;
@@ -16,6 +17,7 @@ mod protocol;
 mod reader;
 mod writer;
 
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -25,22 +27,23 @@ pub(crate) use reader::{Next, Reader};
 pub(crate) use writer::Writer;
 
 use crate::Error;
-use crate::memory::{Mapping, Sink, memfd};
+use crate::memory::{Caches, Mapping, Sink, memfd};
 
 /// The longest small message: 8 KiB, and room for headers.
 pub const MAX_MESSAGE: usize = 8192 + 512;
+/// The same on a link that [maps](crate::Link::maps), where a slot costs only what is used of it.
+pub const MAX_MAPPED_MESSAGE: usize = 32_768 + 512;
 
-/// An odd number of cache lines, so that the slots' ends spread over all cache sets.
-const SLOT_BYTES: usize = 137 * LINE_BYTES;
 const LINE_BYTES: usize = 64;
 const TRAILER_BYTES: usize = 12;
 const HEAD_BYTES: usize = 4;
-const CAPACITY: usize = SLOT_BYTES - TRAILER_BYTES;
+/// The room for a batch of records. Only a record that is alone in its slot may be longer.
+const BATCH_CAPACITY: usize = slot_bytes(MAX_MESSAGE) - TRAILER_BYTES;
 /// The room for records in the line that a waiting reader polls.
 const POLLED_BYTES: usize = LINE_BYTES - TRAILER_BYTES;
-/// In the count of used bytes: those of the polled line are counted, and hold no record.
-const SKIPPED: u32 = 1;
-const _: () = assert!(MAX_MESSAGE + HEAD_BYTES <= CAPACITY);
+/// A slot with no more than this is quick to fetch on a guess.
+const SHORT_BYTES: usize = POLLED_BYTES + 2 * LINE_BYTES;
+const _: () = assert!(footprint(MAX_MAPPED_MESSAGE) + POLLED_BYTES <= u16::MAX as usize);
 
 /// Before the slots: the credit word and the sleeping word, each on its own pair of cache lines.
 const CREDIT_OFFSET: usize = 0;
@@ -53,26 +56,31 @@ pub(crate) struct Ring {
     mapping: Arc<Mapping>,
     start: *mut u8,
     slots: u64,
+    /// An odd number of cache lines, so that the slots' ends spread over all cache sets.
+    slot_bytes: usize,
 }
 
 // SAFETY: `start` points into `mapping`, which any thread may use.
 unsafe impl Send for Ring {}
 
 impl Ring {
-    /// Makes a ring, and returns its file too, for a peer to map. `slots` is a power of two.
-    pub(crate) fn create(slots: u64) -> Result<(Self, OwnedFd), Error> {
-        let file = memfd("verbcast-ring", Self::bytes(slots) as u64)
+    /// Makes a ring, and returns its file too, for a peer to map. `slots` is a power of two,
+    /// and each holds a record of the `longest` length.
+    pub(crate) fn create(slots: u64, longest: usize) -> Result<(Self, OwnedFd), Error> {
+        let file = memfd("verbcast-ring", Self::bytes(slots, longest) as u64)
             .map_err(Error::during("create a ring"))?;
-        let ring = Self::open(&file, slots)?;
+        let ring = Self::open(&file, slots, longest)?;
         Epoch::ORIGIN.publish(ring.credit());
         Ok((ring, file))
     }
 
-    pub(crate) fn open(file: impl AsFd, slots: u64) -> Result<Self, Error> {
-        assert!(slots.is_power_of_two());
-        let mapping = Mapping::new(file, 0, Self::bytes(slots), false)
+    pub(crate) fn open(file: impl AsFd, slots: u64, longest: usize) -> Result<Self, Error> {
+        assert!(slots.is_power_of_two() && longest >= MAX_MESSAGE);
+        let slot_bytes = slot_bytes(longest);
+        assert!(slot_bytes % (2 * LINE_BYTES) == LINE_BYTES);
+        let mapping = Mapping::new(file, 0, Self::bytes(slots, longest), false)
             .map_err(Error::during("map a ring"))?;
-        Ok(Self { start: mapping.start().as_ptr(), mapping: Arc::new(mapping), slots })
+        Ok(Self { start: mapping.start().as_ptr(), mapping: Arc::new(mapping), slots, slot_bytes })
     }
 
     /// If this ring has that many slots and no clone, starts it afresh and returns a clone.
@@ -83,8 +91,14 @@ impl Ring {
         Some(self.clone())
     }
 
-    fn bytes(slots: u64) -> usize {
-        SLOTS_OFFSET + slots as usize * SLOT_BYTES
+    fn bytes(slots: u64, longest: usize) -> usize {
+        SLOTS_OFFSET + slots as usize * slot_bytes(longest)
+    }
+
+    /// The room for records in a slot.
+    #[inline]
+    fn capacity(&self) -> usize {
+        self.slot_bytes - TRAILER_BYTES
     }
 
     #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
@@ -107,7 +121,7 @@ impl Ring {
     /// The offset just past the slot of `epoch`.
     #[inline]
     fn slot_end(&self, epoch: Epoch) -> usize {
-        SLOTS_OFFSET + ((epoch.0 & (self.slots - 1)) as usize + 1) * SLOT_BYTES
+        SLOTS_OFFSET + ((epoch.0 & (self.slots - 1)) as usize + 1) * self.slot_bytes
     }
 
     /// The last `len` bytes of the slot of `epoch`, if a slot can have that length.
@@ -115,7 +129,7 @@ impl Ring {
     /// # Safety
     /// The view is written only while the reader neither has, nor can get, a record of that slot.
     pub(crate) unsafe fn slot_tail(&self, epoch: Epoch, len: usize) -> Option<Sink<'_>> {
-        (TRAILER_BYTES..=SLOT_BYTES).contains(&len).then(|| {
+        (TRAILER_BYTES..=self.slot_bytes).contains(&len).then(|| {
             // SAFETY: the range lies within one slot; the caller rules out references to it.
             unsafe { Sink::from_raw(self.start.add(self.slot_end(epoch) - len), len) }
         })
@@ -138,7 +152,7 @@ impl Ring {
 #[derive(Clone, Copy)]
 struct Slot {
     epoch: Epoch,
-    /// Where the records end, and the count of used bytes starts. Aligned to 4.
+    /// Where the records end, and the counts start. Aligned to 4.
     trailer: *mut u8,
 }
 
@@ -148,7 +162,7 @@ unsafe impl Send for Slot {}
 impl Slot {
     #[inline]
     fn word(&self) -> &AtomicU64 {
-        // SAFETY: the word follows the count, aligned, in a ring that the slot's holder keeps.
+        // SAFETY: the word follows the counts, aligned, in a ring that the slot's holder keeps.
         unsafe { AtomicU64::from_ptr(self.trailer.add(TRAILER_BYTES - 8).cast()) }
     }
 
@@ -162,35 +176,22 @@ impl Slot {
         Epoch(self.epoch.0 - 1)
     }
 
-    /// The lines that `used` bytes take besides the polled one.
+    /// Starts to fetch the lines that these `bytes` of the records take, but for the polled one.
     #[inline(always)]
-    fn further_lines(self, used: usize) -> impl Iterator<Item = *mut u8> {
-        let lines = (used + TRAILER_BYTES - 1) / LINE_BYTES;
-        (1..lines + 1).map(move |line| self.trailer.wrapping_sub(line * LINE_BYTES))
-    }
-}
-
-/// Starts to bring a line into this core's cache, and with `to_write` out of all others.
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn prefetch(line: *const u8, to_write: bool) {
-    // SAFETY: a prefetch changes no memory and never faults, and processors that lack one ignore it.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        use std::arch::asm;
-        match to_write {
-            true => {
-                asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-            }
-            false => {
-                asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-            }
+    fn prefetch(self, bytes: Range<usize>, to_write: bool) {
+        let line = |offset| (offset + TRAILER_BYTES) / LINE_BYTES;
+        for line in line(bytes.start).max(1)..line(bytes.end + LINE_BYTES - 1) {
+            Caches::prefetch(self.trailer.wrapping_sub(line * LINE_BYTES), to_write);
         }
     }
 }
 
 /// How much of a slot a record of `len` bytes takes.
 #[inline]
-fn footprint(len: usize) -> usize {
+const fn footprint(len: usize) -> usize {
     HEAD_BYTES + ((len + 3) & !3)
+}
+
+const fn slot_bytes(longest: usize) -> usize {
+    longest + LINE_BYTES
 }

@@ -1,12 +1,13 @@
 //! The reading end of a ring.
 
+use std::ops::Range;
 use std::slice;
 
-use super::{CAPACITY, Epoch, HEAD_BYTES, POLLED_BYTES, Ring, SKIPPED, Slot, footprint, prefetch};
-use crate::Error;
+use super::{Epoch, HEAD_BYTES, LINE_BYTES, Ring, SHORT_BYTES, Slot, footprint};
+use crate::{Caches, Error};
 
-/// How many lines of a slot are asked for at once. The processor finds the rest by itself.
-const LINES_AHEAD: usize = 9;
+/// How much of a slot is asked for at once. The processor finds the rest by itself.
+const AHEAD_BYTES: usize = 9 * LINE_BYTES;
 
 /// Walks the records of each slot whose epoch word has arrived.
 pub(crate) struct Reader {
@@ -24,6 +25,8 @@ pub(crate) struct Reader {
     peeked: (usize, usize),
     /// The last epoch stored in the credit word, until the wire takes it.
     credit_due: Option<Epoch>,
+    /// Whether this end reads in place, and has sent nothing since the last slot came.
+    only_listens: bool,
 }
 
 /// What is next in the ring.
@@ -39,7 +42,16 @@ impl Reader {
     /// A reader that believes only the slots passed to [`trust`](Self::trust).
     pub(crate) fn new(ring: Ring) -> Self {
         let (slot, trusted) = (ring.slot(Epoch::ORIGIN.next()), Epoch::ORIGIN);
-        Self { ring, slot, trusted, used: 0, read: 0, peeked: (0, 0), credit_due: None }
+        Self {
+            ring,
+            slot,
+            trusted,
+            used: 0,
+            read: 0,
+            peeked: (0, 0),
+            credit_due: None,
+            only_listens: false,
+        }
     }
 
     /// A reader whose writer stores each epoch word itself, with release ordering.
@@ -79,14 +91,23 @@ impl Reader {
             if !self.has_record() {
                 return Next::Nothing;
             }
-            // SAFETY: the count is aligned and within a sealed slot. It is read once, then checked.
+            // SAFETY: the counts are aligned and within a sealed slot. They are read once, then checked.
             let count = unsafe { self.slot.trailer.cast::<u32>().read_volatile() };
-            let used = (count & !SKIPPED) as usize;
-            let skipped = if count & SKIPPED != 0 { POLLED_BYTES } else { 0 };
-            if used <= skipped || used > CAPACITY || !used.is_multiple_of(4) {
+            let (used, skipped) = (count as u16 as usize, count as usize >> 16);
+            if used <= skipped || used > self.ring.capacity() || !(used | skipped).is_multiple_of(4)
+            {
                 return Next::Malformed;
             }
-            self.slot.further_lines(used).take(LINES_AHEAD).for_each(|line| prefetch(line, false));
+            match skipped {
+                // With a constant start, the processor can ask before it has the counts.
+                0 => self.slot.prefetch(0..used.min(AHEAD_BYTES), false),
+                _ => self.prefetch_ends(skipped..used),
+            }
+            if std::mem::replace(&mut self.only_listens, self.trusted.0 == u64::MAX) {
+                let next = self.ring.slot(self.slot.epoch.next());
+                Caches::prefetch(next.trailer, false);
+                next.prefetch(0..if used <= SHORT_BYTES { used } else { 0 }, false);
+            }
             (self.used, self.read) = (used, skipped);
         }
         // SAFETY: `read` is less than `used` and both are multiples of 4, so a head fits.
@@ -98,6 +119,21 @@ impl Reader {
         }
         self.peeked = (self.read + footprint(len), len);
         Next::Record(head as u8)
+    }
+
+    /// The first head lies at one end of these `bytes`, and a long record is read from the other.
+    #[inline(never)]
+    fn prefetch_ends(&self, Range { start, end }: Range<usize>) {
+        let near = end.min(start + AHEAD_BYTES);
+        self.slot.prefetch(start..near, false);
+        self.slot.prefetch(near.max(end.saturating_sub(AHEAD_BYTES))..end, false);
+    }
+
+    /// This end has sent something. If the next slot is the answer, asking for it early would only
+    /// take its lines from the writer.
+    #[inline]
+    pub(crate) fn expect_answer(&mut self) {
+        self.only_listens = false;
     }
 
     /// The bytes of the record that [`peek`](Self::peek) found, or none once it is consumed.

@@ -1,12 +1,14 @@
 //! The writing end of a ring.
 
+use std::mem;
+use std::ops::Range;
 use std::slice;
 
 use super::{
-    CAPACITY, Epoch, HEAD_BYTES, MAX_MESSAGE, POLLED_BYTES, Ring, SKIPPED, Slot, TRAILER_BYTES,
-    footprint, prefetch,
+    BATCH_CAPACITY, Epoch, HEAD_BYTES, LINE_BYTES, POLLED_BYTES, Ring, SHORT_BYTES, Slot,
+    TRAILER_BYTES, footprint,
 };
-use crate::memory::Source;
+use crate::memory::{Caches, Source};
 
 /// Enough for the grants and messages that begin a transfer.
 const BATCH_BYTES: usize = 400;
@@ -16,11 +18,11 @@ pub(crate) struct Writer {
     pub(crate) ring: Ring,
     open: Slot,
     used: usize,
-    /// [`SKIPPED`] or 0.
-    skipped: u32,
-    /// How much of the open slot is likely to be used.
-    expected: usize,
-    /// How much of the open slot may be used: none until the reader has given its last lap back.
+    /// How many of the used bytes hold no record.
+    skipped: usize,
+    /// The bytes of the open slot that are likely to be used.
+    expected: Range<usize>,
+    /// How much of the open slot a batch may use: none until the reader has given its last lap back.
     capacity: usize,
     /// The credit word as last read: it is on the reader's cache line.
     credit: Epoch,
@@ -36,8 +38,8 @@ impl Writer {
             open,
             used: 0,
             skipped: 0,
-            expected: 0,
-            capacity: CAPACITY,
+            expected: 0..0,
+            capacity: BATCH_CAPACITY,
             credit: origin,
             shipped: origin,
         }
@@ -64,7 +66,7 @@ impl Writer {
             self.credit =
                 self.credit.max(Epoch::observe(self.ring.credit()).min(self.open.previous()));
         }
-        self.capacity = if fits(self.credit) { CAPACITY } else { 0 };
+        self.capacity = if fits(self.credit) { BATCH_CAPACITY } else { 0 };
     }
 
     /// Keeps a batch of records out of the line that a reader in place polls. That would take the
@@ -72,7 +74,19 @@ impl Writer {
     #[inline]
     pub(crate) fn start_batch(&mut self) {
         if self.used == 0 && self.capacity != 0 {
-            (self.used, self.skipped) = (POLLED_BYTES, SKIPPED);
+            (self.used, self.skipped) = (POLLED_BYTES, POLLED_BYTES);
+        }
+    }
+
+    /// Places a long record of `len` bytes, which is pushed next, if it is its slot's first. It
+    /// ends with a whole line, and from lap to lap it moves, until all take up to `lap_bytes`.
+    pub(crate) fn start_long(&mut self, len: usize, lap_bytes: usize) {
+        if self.used == 0 && self.capacity != 0 {
+            let (stride, slots) = (len.next_multiple_of(LINE_BYTES), self.ring.slots);
+            let room = (self.ring.capacity() - POLLED_BYTES).min(lap_bytes / slots as usize);
+            let place = (self.open.epoch.0 / slots) as usize % (room / stride).max(1);
+            self.skipped = POLLED_BYTES - HEAD_BYTES + place * stride;
+            (self.used, self.capacity) = (self.skipped, self.skipped + footprint(len));
         }
     }
 
@@ -80,14 +94,15 @@ impl Writer {
     #[inline(always)]
     pub(crate) fn push(&mut self, kind: u8, len: usize) -> &mut [u8] {
         let before = self.used;
-        assert!(len <= MAX_MESSAGE && before + footprint(len) <= self.capacity);
-        self.used += footprint(len);
+        let end = before + footprint(len);
+        assert!(len < 1 << 16 && self.capacity != 0 && end <= self.ring.capacity());
+        self.used = end;
         // SAFETY: head and record lie within the open slot, whose last lap the reader has given
         // back, and which it does not look into before `seal`. Offsets are multiples of 4.
         unsafe {
             let head = (len as u32) << 8 | u32::from(kind);
             self.open.trailer.sub(before + HEAD_BYTES).cast::<u32>().write(head);
-            slice::from_raw_parts_mut(self.open.trailer.sub(before + footprint(len)), len)
+            slice::from_raw_parts_mut(self.open.trailer.sub(end), len)
         }
     }
 
@@ -101,14 +116,26 @@ impl Writer {
     #[inline]
     pub(crate) fn seal(&mut self) {
         if self.is_open() {
-            // SAFETY: the count lies within the open slot, and is aligned.
-            unsafe { self.open.trailer.cast::<u32>().write(self.used as u32 | self.skipped) };
-            self.expected = if self.skipped == 0 { self.used } else { self.used.max(BATCH_BYTES) };
-            self.skipped = 0;
+            let (used, skipped) = (self.used, mem::take(&mut self.skipped));
+            // SAFETY: the counts lie within the open slot, and are aligned.
+            unsafe { self.open.trailer.cast::<u32>().write((skipped << 16 | used) as u32) };
+            self.expected = match skipped {
+                // So many lines would be gone from the nearest cache before they are needed.
+                _ if used - skipped > BATCH_CAPACITY => 0..0,
+                POLLED_BYTES => 0..used.max(BATCH_BYTES),
+                _ => skipped..used,
+            };
             self.open.epoch.publish(self.open.word());
             (self.open, self.used) = (self.ring.slot(self.open.epoch.next()), 0);
             self.check_credit();
         }
+    }
+
+    /// Seals a slot whose like needs no lines [claimed](Self::claim_ahead).
+    #[inline]
+    pub(crate) fn seal_streamed(&mut self) {
+        self.seal();
+        self.expected = 0..0;
     }
 
     /// Counts all sealed slots as shipped, as they are when the ring is the reader's own.
@@ -116,16 +143,24 @@ impl Writer {
     #[inline]
     pub(crate) fn ship_in_place(&mut self) -> bool {
         let sealed = self.open.previous();
-        std::mem::replace(&mut self.shipped, sealed) != sealed
+        mem::replace(&mut self.shipped, sealed) != sealed
     }
 
     /// Claims the lines that a message like the last will take from the reader's cache, where the
-    /// previous lap left them, so that the message need not wait for that.
+    /// previous lap left them, so that the message need not wait for that. Short messages can
+    /// follow each other faster than a line comes, so for those it also claims a later slot.
     #[inline]
     pub(crate) fn claim_ahead(&self) {
-        if self.capacity != 0 {
-            prefetch(self.open.trailer, true);
-            self.open.further_lines(self.expected).for_each(|line| prefetch(line, true));
+        let claim = |epoch: Epoch| {
+            if epoch.fits(self.credit, self.ring.slots) {
+                let slot = self.ring.slot(epoch);
+                Caches::prefetch(slot.trailer, true);
+                slot.prefetch(self.expected.clone(), true);
+            }
+        };
+        claim(self.open.epoch);
+        if self.expected.end <= SHORT_BYTES {
+            claim(self.open.epoch.next().next());
         }
     }
 
@@ -136,10 +171,10 @@ impl Writer {
             return None;
         }
         self.shipped = self.shipped.next();
-        // SAFETY: a mirror is this process's own memory, where `seal` wrote the count; the view is
+        // SAFETY: a mirror is this process's own memory, where `seal` wrote the counts; the view is
         // only read.
         let slot = unsafe {
-            let used = self.ring.slot(self.shipped).trailer.cast::<u32>().read();
+            let used = self.ring.slot(self.shipped).trailer.cast::<u32>().read() as u16;
             self.ring.slot_tail(self.shipped, used as usize + TRAILER_BYTES)?
         };
         Some((self.shipped, slot.source()))

@@ -21,7 +21,7 @@ use crate::connect::{Poller, Signal, drain_socket};
 use crate::link::{Ends, Location, Terms};
 use crate::memory::{Hold, Mapping};
 use crate::ring::{Reader, Ring, Want, Writer, announce_sleep, must_wake};
-use crate::{Error, Fabric, Link, Pool, Speed};
+use crate::{Error, Fabric, Link, MAX_MAPPED_MESSAGE, Pool, Speed};
 
 const SLOTS: u64 = 64;
 /// How many of the peer's arenas stay mapped after their grants have ended.
@@ -45,7 +45,7 @@ pub(crate) struct Offered {
 
 impl Offered {
     pub(crate) fn new(socket: UnixStream, pool: &Pool) -> Result<Self, Error> {
-        let (ring, ring_file) = Ring::create(SLOTS)?;
+        let (ring, ring_file) = Ring::create(SLOTS, MAX_MAPPED_MESSAGE)?;
         let files = [ring_file.as_fd(), pool.file().as_fd()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -81,7 +81,7 @@ impl Offered {
                 action: "receive the peer's memory".into(),
                 reason: "too many open files; raise `ulimit -n`".into(),
             })?;
-        let writer = Writer::new(Ring::open(peer_ring, SLOTS)?);
+        let writer = Writer::new(Ring::open(peer_ring, SLOTS, MAX_MAPPED_MESSAGE)?);
         let signal = match poller {
             Some(poller) => poller.watch(&[socket.as_fd()], false)?,
             None => Signal::always(),
@@ -155,6 +155,7 @@ impl Wire for Shm {
         }
         if shipped {
             writer.claim_ahead();
+            ends.reader.expect_answer();
         }
         Ok(())
     }

@@ -81,7 +81,8 @@ pub(crate) fn link(socket: TcpStream, poller: &Arc<Poller>) -> Result<Link, Erro
         body: None,
     };
     wire.tune(Speed::SOCKET)?;
-    Ok(Link::new(wire, Writer::new(Ring::create(SLOTS)?.0), Reader::new(Ring::create(SLOTS)?.0)))
+    let ring = || Ring::create(SLOTS, crate::MAX_MESSAGE).map(|(ring, _)| ring);
+    Ok(Link::new(wire, Writer::new(ring()?), Reader::new(ring()?)))
 }
 
 impl Tcp {

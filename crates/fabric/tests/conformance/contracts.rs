@@ -45,6 +45,31 @@ pub fn messages_arrive_whole_in_order_and_once(rig: &mut Rig) {
     assert!(matches!(rig.link(0).send(&[0; MAX_MESSAGE + 1]), Err(Error::Invalid(_))));
 }
 
+pub fn long_messages_arrive_whole_wherever_they_lie(rig: &mut Rig) {
+    let most = rig.link(0).max_message();
+    assert_eq!(most > MAX_MESSAGE, rig.link(0).maps());
+    rig.link(0).set_links(1);
+    // Bursts that wrap the ring at every slot, and two that overflow it.
+    for burst in (1..20).chain([70, 70]) {
+        let mut sent = Vec::new();
+        for _ in 0..burst {
+            let any = rig.random.usize(..=most);
+            let len = [most, most / 2, 1024, 4096 + 28, any, any >> 5][rig.random.usize(..6)];
+            let (message, split) = (rig.bytes(len), rig.random.usize(..=len.min(40)));
+            let (header, payload) = message.split_at(split);
+            match rig.random.u32(..4) {
+                0 if len <= MAX_MESSAGE => rig.link(0).send(&message).unwrap(),
+                _ => rig.link(0).send_parts(split, |it| it.copy_from_slice(header), payload.into()),
+            }
+            if rig.random.bool() {
+                rig.link(0).flush();
+            }
+            sent.push(message);
+        }
+        sent.iter().for_each(|message| assert!(rig.receive(1) == *message));
+    }
+}
+
 pub fn payload_that_looks_like_an_epoch_is_not_one(rig: &mut Rig) {
     for slot in 0..200u64 {
         let epochs: Vec<u8> =

@@ -11,6 +11,7 @@ macro_rules! suite {
     ($(#[$attribute:meta])? $fabric:ident, $run:path $(, $extra:ident)*) => {
         suite!(@each ($(#[$attribute])?) $fabric, $run,
             messages_arrive_whole_in_order_and_once,
+            long_messages_arrive_whole_wherever_they_lie,
             payload_that_looks_like_an_epoch_is_not_one,
             a_message_vouches_for_the_writes_before_it,
             adopted_memory_works_at_either_end,

@@ -1,5 +1,5 @@
 //! Instruction sets: which the processor has, the fold compiled for each, and what
-//! the compiler cannot do by itself: prefetching, streaming stores, and converting `f16`.
+//! the compiler cannot do by itself: streaming stores, and converting `f16`.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64 as x86;
@@ -42,26 +42,16 @@ macro_rules! compile_for {
             sources: &[Source<'_>],
             sinks: &[Sink<'_>],
             range: Range<usize>,
-            streams: bool,
+            stores: Stores,
         ) {
             // SAFETY: the caller's promise.
-            unsafe { fold_lines::<T, O>(Isa(Level::$level), sources, sinks, range, streams) }
+            unsafe { fold_lines::<T, O>(Isa(Level::$level), sources, sinks, range, stores) }
         }
     };
 }
 
 compile_for!(Avx2, fold_avx2, has_avx2: "avx2", "f16c");
 compile_for!(Avx512, fold_avx512, has_avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl");
-
-/// Starts to bring a line into the cache.
-#[inline(always)]
-pub(super) fn prefetch(_line: *const u8) {
-    // SAFETY: a prefetch changes no memory and never faults, and SSE is part of x86-64.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        x86::_mm_prefetch::<{ x86::_MM_HINT_T0 }>(_line.cast())
-    };
-}
 
 impl Isa {
     /// All that this processor has, from the widest down.
@@ -89,16 +79,16 @@ impl Isa {
         sources: &[Source<'_>],
         sinks: &[Sink<'_>],
         range: Range<usize>,
-        streams: bool,
+        stores: Stores,
     ) {
         // SAFETY: the caller's promise, and the processor has the instructions of any `Isa`.
         unsafe {
             match self.0 {
-                Level::Baseline => fold_lines::<T, O>(self, sources, sinks, range, streams),
+                Level::Baseline => fold_lines::<T, O>(self, sources, sinks, range, stores),
                 #[cfg(target_arch = "x86_64")]
-                Level::Avx2 => fold_avx2::<T, O>(sources, sinks, range, streams),
+                Level::Avx2 => fold_avx2::<T, O>(sources, sinks, range, stores),
                 #[cfg(target_arch = "x86_64")]
-                Level::Avx512 => fold_avx512::<T, O>(sources, sinks, range, streams),
+                Level::Avx512 => fold_avx512::<T, O>(sources, sinks, range, stores),
             }
         }
     }

@@ -11,7 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub use isa::Isa;
 pub use line::Line;
-use verbcast_fabric::{Sink, Source, Stores};
+use verbcast_fabric::{Caches, Sink, Source, Stores};
 
 use crate::{Element, Operator};
 
@@ -53,18 +53,18 @@ fn fold_any<T: Element, O: Operator<T>>(
         black_box((stores, isa));
     }
     let len = common_len::<T>(sources, sinks);
-    let (lines, streams) = whole_lines(sinks, len, size_of::<T>(), stores);
+    let (lines, stores) = whole_lines(sinks, len, size_of::<T>(), stores);
     // SAFETY: every view has `len` bytes, and all these ranges start and end between elements.
     // `whole_lines` has checked the alignment for streaming, and the fence follows.
     let folded = guard::<T, O>(|| unsafe {
         if const { LINE_BYTES.is_multiple_of(size_of::<T>()) } && !lines.is_empty() {
-            isa.fold_lines::<T, O>(sources, sinks, lines.clone(), streams);
+            isa.fold_lines::<T, O>(sources, sinks, lines.clone(), stores);
         }
         for rest in [0..lines.start, lines.end..len] {
             fold_elements::<T, O>(sources, sinks, rest);
         }
     });
-    if streams {
+    if stores != Stores::Cached {
         Stores::fence();
     }
     folded
@@ -80,27 +80,36 @@ fn common_len<T>(sources: &[Source<'_>], sinks: &[Sink<'_>]) -> usize {
     len
 }
 
-/// The part of the views to fold by lines, and whether to store it past the cache. That takes
-/// aligned lines, so the part then starts where every sink has one, if an element starts there.
+/// The part of the views to fold by lines, and how it can be stored. Streaming takes aligned
+/// lines, so the part then starts where every sink that streams has one, if an element starts there.
 #[inline]
 fn whole_lines(
     sinks: &[Sink<'_>],
     len: usize,
     element_bytes: usize,
     stores: Stores,
-) -> (Range<usize>, bool) {
+) -> (Range<usize>, Stores) {
     if !LINE_BYTES.is_multiple_of(element_bytes) {
-        return (0..0, false);
+        return (0..0, Stores::Cached);
     }
     let head = |sink: &Sink<'_>| sink.as_ptr().addr().wrapping_neg() % LINE_BYTES;
-    let aligned = sinks.first().map(head).filter(|&start| {
-        stores == Stores::Streaming
-            && start <= len
-            && start.is_multiple_of(element_bytes)
-            && sinks.iter().all(|sink| head(sink) == start)
-    });
-    let start = aligned.unwrap_or(0);
-    (start..len - (len - start) % LINE_BYTES, aligned.is_some())
+    let aligned = |sinks: &[Sink<'_>]| {
+        sinks.first().map(head).filter(|&start| {
+            start <= len
+                && start.is_multiple_of(element_bytes)
+                && sinks.iter().all(|sink| head(sink) == start)
+        })
+    };
+    let all = || aligned(sinks).map(|start| (start, Stores::Streaming));
+    let others = || aligned(sinks.get(1..)?).map(|start| (start, Stores::Mixed));
+    let found = match stores {
+        Stores::Cached => None,
+        // The first may be a slice, which need not be aligned as the pool's memory is.
+        Stores::Streaming => all().or_else(others),
+        Stores::Mixed => others(),
+    };
+    let (start, stores) = found.unwrap_or((0, Stores::Cached));
+    (start..len - (len - start) % LINE_BYTES, stores)
 }
 
 /// Runs `work`, and says whether the operator got through it without a panic.
@@ -123,22 +132,24 @@ unsafe fn fold_elements<T: Element, O: Operator<T>>(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        sweep(sources, sinks, range, false, O::apply, |to, it| to.cast::<T>().write_unaligned(it))
+        sweep(sources, sinks, range, false, O::apply, |to, it, _| {
+            to.cast::<T>().write_unaligned(it)
+        })
     }
 }
 
 /// The loop that is compiled for each instruction set.
 ///
 /// # Safety
-/// `range` is whole lines, and lies within every view. With `streams`, those are aligned in every
-/// sink, and a fence follows.
+/// `range` is whole lines, and lies within every view. Those are aligned in every sink that
+/// streams, and a fence follows.
 #[inline(always)]
 unsafe fn fold_lines<T: Element, O: Operator<T>>(
     isa: Isa,
     sources: &[Source<'_>],
     sinks: &[Sink<'_>],
     range: Range<usize>,
-    streams: bool,
+    stores: Stores,
 ) {
     // A macro, because only a closure that is an argument can be told to inline.
     macro_rules! sweep_lines {
@@ -147,13 +158,15 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
                 $sources,
                 $sinks,
                 range,
-                streams,
+                stores == Stores::Streaming,
                 #[inline(always)]
                 |left, right| O::apply_lines(left, right, isa),
                 #[inline(always)]
-                |to, line: Line| match streams {
-                    true => isa.stream(to, line),
-                    false => to.cast::<Line>().write_unaligned(line),
+                |to, line: Line, is_first| match (stores, is_first) {
+                    (Stores::Cached, _) | (Stores::Mixed, true) => {
+                        to.cast::<Line>().write_unaligned(line)
+                    }
+                    _ => isa.stream(to, line),
                 },
             )
         };
@@ -168,6 +181,7 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
 }
 
 /// Folds `range` in units of `U`. All loads of a unit precede its stores, so a sink may be a source.
+/// `store` is told whether it has the first sink.
 ///
 /// The views that every fold has stay in registers. `black_box` keeps the compiler from unrolling
 /// the short loops over the others.
@@ -181,7 +195,7 @@ unsafe fn sweep<U: bytemuck::Pod>(
     range: Range<usize>,
     is_from_memory: bool,
     apply: impl Fn(U, U) -> U,
-    store: impl Fn(*mut u8, U),
+    store: impl Fn(*mut u8, U, bool),
 ) {
     let (&[first, second, ref more_sources @ ..], &[sink, ref more_sinks @ ..]) = (sources, sinks)
     else {
@@ -193,18 +207,18 @@ unsafe fn sweep<U: bytemuck::Pod>(
         let load =
             |source: Source<'_>| unsafe { source.as_ptr().add(at).cast::<U>().read_unaligned() };
         if is_from_memory {
-            isa::prefetch(first.as_ptr().wrapping_add(at + AHEAD_BYTES));
-            isa::prefetch(second.as_ptr().wrapping_add(at + AHEAD_BYTES));
+            Caches::prefetch(first.as_ptr().wrapping_add(at + AHEAD_BYTES), false);
+            Caches::prefetch(second.as_ptr().wrapping_add(at + AHEAD_BYTES), false);
         }
         let mut value = apply(load(first), load(second));
         for &source in more_sources {
             black_box(());
             value = apply(value, load(source));
         }
-        store(sink.as_ptr().wrapping_add(at), value);
+        store(sink.as_ptr().wrapping_add(at), value, true);
         for sink in more_sinks {
             black_box(());
-            store(sink.as_ptr().wrapping_add(at), value);
+            store(sink.as_ptr().wrapping_add(at), value, false);
         }
         at += size_of::<U>();
     }

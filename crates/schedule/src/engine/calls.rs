@@ -12,7 +12,8 @@ const MOST_TURNS: usize = 32;
 
 impl Engine {
     /// Starts a collective. A small one runs inline, and so does one of up to 1 MiB within a host,
-    /// looking at the links up to `spins` times before it is queued. Returns `None` if it is complete. On an error the operands are not taken.
+    /// looking at the links up to `spins` times before it is queued. Returns `None` if it is
+    /// complete. On an error the operands are not taken.
     ///
     /// The whole path is inlined, and the error boxed, so that the call and its result stay in
     /// registers: copying them through the stack costs more than all the rest.
@@ -25,13 +26,12 @@ impl Engine {
         spins: u32,
     ) -> Result<Option<Ticket>, Box<Error>> {
         let Some(group) = find_group(&mut self.groups, id) else {
-            return self.start_logged(id, *collective, operands, spins);
+            return self.start_logged(id, *collective, operands.reborrow(), spins);
         };
         let ((input, output), roster) = (operands.as_slices(), &group.roster);
         group.check_running()?;
-        roster.check_rank(collective.root)?;
-        collective.check(roster.rank, roster.len(), [input.len(), output.len()])?;
-        roster.planner.tuning.check_len(collective.len)?;
+        let lens = [input.len(), output.len()];
+        collective.admit(roster.rank, roster.len(), lens, &roster.planner.tuning)?;
         let (peers, resources) = (&mut self.peers, &mut self.resources);
         match group.collectives.start(
             collective,
@@ -43,8 +43,16 @@ impl Engine {
         ) {
             Ok(None) => Ok(None),
             Ok(Some(ticket)) => {
-                let fits = !collective.is_small() && collective.len <= GROUP_TURN_BYTES;
-                Ok(self.see_through(id.index, ticket, operands, if fits { spins } else { 0 }))
+                let planner = &group.roster.planner;
+                let fits = planner.is_in_memory()
+                    && !collective.is_small(planner)
+                    && collective.len <= GROUP_TURN_BYTES;
+                Ok(self.see_through(
+                    id.index,
+                    ticket,
+                    operands.reborrow(),
+                    if fits { spins } else { 0 },
+                ))
             }
             Err(error) => Err(self.fail(id.index, error).into()),
         }
@@ -60,9 +68,7 @@ impl Engine {
         mut operands: Operands<'_>,
         spins: u32,
     ) -> Option<Ticket> {
-        let stays = spins != 0
-            && self.groups[index].roster.planner.is_in_memory()
-            && !matches!(operands, Operands::Slices(..));
+        let stays = spins != 0 && !matches!(operands, Operands::Slices(..));
         let slices = match &mut operands {
             Operands::Borrowed(input, output) => {
                 Some(Slices { ticket, input: (*input).into(), output: (*output).into() })
@@ -91,13 +97,19 @@ impl Engine {
         None
     }
 
+    /// Whether a collective runs inline on [slices](Operands::Slices), unless it stalls.
+    pub fn is_small(&mut self, id: GroupId, collective: &Collective) -> bool {
+        find_group(&mut self.groups, id).is_some_and(|it| collective.is_small(&it.roster.planner))
+    }
+
     /// Whether a large collective gains by [borrowed](Operands::Borrowed) operands. That takes links
     /// that map. A root with several receivers does better to copy its vector once for all of them.
     /// A logged group never borrows, since it may have to run a call again.
     pub fn can_borrow(&mut self, id: GroupId, collective: &Collective) -> bool {
         find_group(&mut self.groups, id).is_some_and(|Group { roster, .. }| {
             let feeds_many = collective.starts_full(roster.rank) && roster.len() > 2;
-            let is_planned = !collective.is_small() && collective.kind != Kind::Exchange;
+            let is_planned =
+                !collective.is_small(&roster.planner) && collective.kind != Kind::Exchange;
             roster.planner.is_in_memory() && is_planned && !feeds_many
         })
     }

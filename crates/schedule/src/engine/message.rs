@@ -25,6 +25,8 @@ pub(super) const CONTROL: u8 = 0;
 /// A message with a fixed layout, which some bytes may follow.
 pub(super) trait Fixed: Pod {
     const TAG: u8;
+    /// Its length, with the head.
+    const BYTES: usize = HEAD_BYTES + size_of::<Self>();
 
     #[inline]
     fn head(channel: u32) -> u32 {
@@ -34,12 +36,17 @@ pub(super) trait Fixed: Pod {
     /// Appends the message to `link`, and returns the `extra` bytes after it to be filled.
     #[inline(always)]
     fn send<'a>(&self, link: &'a mut Link, channel: u32, extra: usize) -> &'a mut [u8] {
-        let message = link.reserve(HEAD_BYTES + size_of::<Self>() + extra);
-        let (head, rest) = message.split_at_mut(HEAD_BYTES);
-        let (body, rest) = rest.split_at_mut(size_of::<Self>());
+        let (own, rest) = link.reserve(Self::BYTES + extra).split_at_mut(Self::BYTES);
+        self.write(channel, own);
+        rest
+    }
+
+    /// Fills in a message's first [`BYTES`](Self::BYTES).
+    #[inline(always)]
+    fn write(&self, channel: u32, place: &mut [u8]) {
+        let (head, body) = place.split_at_mut(HEAD_BYTES);
         head.copy_from_slice(&Self::head(channel).to_ne_bytes());
         body.copy_from_slice(bytemuck::bytes_of(self));
-        rest
     }
 
     /// Splits a whole message, head included, into this and what follows, if it has this tag.
@@ -88,7 +95,9 @@ fixed! {
         read_output: Grant,
         read_input: Grant,
         /// Whether the sender needs a [`Stage`] for its partials.
-        stages: u32,
+        stages: u16,
+        /// Whether it is [far](verbcast_fabric::Distance::Far), and would rather read nothing in place.
+        is_far: u16,
         /// Where in the vector the input and the output start.
         starts: [u64; 2],
     }

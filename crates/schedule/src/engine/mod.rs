@@ -43,8 +43,8 @@ pub use queue::{Ended, Inbox, Listener, QueueId};
 pub use recovery::{Departure, Recovery, Resumption};
 pub use replay::{Log, LogEntry, LogStatistics, Replacements};
 pub use settings::{
-    Generation, GroupName, MAX_BLOCK_BYTES, MAX_BLOCKS, MAX_HEADER_BYTES, MAX_MEMBERS, SMALL_BYTES,
-    Settings, Tuning,
+    Distances, Generation, GroupName, MAX_BLOCK_BYTES, MAX_BLOCKS, MAX_HEADER_BYTES, MAX_MEMBERS,
+    SMALL_BYTES, Settings, Tuning,
 };
 use slab::Slab;
 pub use stream::{Delivery, Outgoing, Payload, Until};

@@ -17,7 +17,8 @@ pub struct OwnPlan(Arc<Written>);
 
 #[derive(Debug)]
 struct Written {
-    /// Of the block size and all members' steps. The call carries it, so members with different plans find that out.
+    /// Of the block size and all members' steps. The call carries it, so members with different
+    /// plans find that out.
     digest: u32,
     root: Rank,
     layout: Layout,

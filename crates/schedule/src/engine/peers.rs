@@ -96,16 +96,24 @@ impl Peers {
         self.all[peer].link = Some(link);
         self.all[peer].pulse = Pulse { timeout, ..Pulse::default() };
         self.linked.push(peer);
+        self.count_links();
         peer
     }
 
     /// Drops the link, which fences it. The caller then calls [`forget`](Self::forget).
     pub(super) fn detach(&mut self, peer: usize) {
         self.linked.retain(|&linked| linked != peer);
+        self.count_links();
         let peer = &mut self.all[peer];
         peer.link = None;
         peer.routes.clear();
         peer.early.clear();
+    }
+
+    fn count_links(&mut self) {
+        for &peer in &self.linked {
+            self.all[peer].link.iter_mut().for_each(|link| link.set_links(self.linked.len()));
+        }
     }
 
     /// The link, for a caller that flushes it itself.

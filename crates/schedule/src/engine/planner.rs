@@ -5,8 +5,14 @@ use verbcast_fabric::{Sink, Source, Speed, Stores};
 
 use super::group::Roster;
 use super::peers::Peers;
-use super::{OwnPlan, Settings, Tuning};
+use super::{Kind, OwnPlan, SMALL_BYTES, Settings, Tuning};
 use crate::plan::{Choice, Cost, Hosts, Plan, Schedule, Shape, overlay};
+
+/// The longest small collective among members that map each other's memory.
+pub(super) const SMALL_IN_MEMORY_BYTES: usize = 32 << 10;
+/// One member may have to send it to all others, and these copies may have so much in all. Where
+/// it may also have to fold all of their vectors, it is half as much.
+const SMALL_COPIES_BYTES: usize = 128 << 10;
 
 /// Everything but the call itself that a plan may depend on. It is the same at every member.
 #[derive(Clone, Debug)]
@@ -24,11 +30,24 @@ pub struct Planner {
 
 impl Planner {
     /// Whether all members can map each other's buffers.
+    #[inline]
     pub(super) fn is_in_memory(&self) -> bool {
         self.hosts.count() == 1 && self.cost.fetched
     }
 
-    /// How `len` bytes are broadcast.
+    /// Whether a collective of `len` bytes goes whole through the rings. Above [`SMALL_BYTES`] that
+    /// takes a group of one team, in which the small and the large plans fold in the same order.
+    #[inline]
+    pub fn is_small(&self, kind: Kind, len: usize) -> bool {
+        let passes = 1 + usize::from(kind == Kind::Allreduce);
+        len <= SMALL_BYTES
+            || (len <= SMALL_IN_MEMORY_BYTES
+                && self.is_in_memory()
+                && self.tuning.block_bytes.is_none()
+                && passes * len * (self.hosts.members()[0].len() - 1) <= SMALL_COPIES_BYTES)
+    }
+
+    /// How `len` bytes are broadcast or multicast in blocks.
     pub fn choose(&self, members: u32, len: usize) -> Choice {
         let Tuning { schedule, block_bytes, .. } = self.tuning;
         let parties = if schedule == Schedule::Auto { self.hosts.parties() } else { members };

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use verbcast_fabric::Distance;
 
 use super::Error;
 use crate::plan::Schedule;
 
-/// Payloads up to this long go through the rings, whole and without a handshake.
+/// Payloads up to this long go through the rings, whole and without a handshake. Within a host,
+/// collectives of up to 32 KiB may too.
 pub const SMALL_BYTES: usize = 8192;
 /// The longest header of a message.
 pub const MAX_HEADER_BYTES: usize = 256;
@@ -34,6 +36,17 @@ pub struct Settings {
     pub log_bytes: usize,
     /// A bit for each core that the node may run on, if that is known.
     pub cores: [u64; 16],
+    /// How transfers learn where the members of this host are.
+    pub distances: Distances,
+}
+
+/// Where the [`Distance`] of peers comes from, which decides how blocks travel within a host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Distances {
+    /// Each transfer times some of its copies.
+    Measured,
+    /// What the engine sends then follows from its input alone, as a simulation needs.
+    Assumed(Option<Distance>),
 }
 
 impl Default for Settings {
@@ -45,6 +58,7 @@ impl Default for Settings {
             max_payload: usize::MAX,
             log_bytes: 1 << 30,
             cores: [0; 16],
+            distances: Distances::Assumed(None),
         }
     }
 }

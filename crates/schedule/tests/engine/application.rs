@@ -14,9 +14,22 @@ use verbcast_schedule::plan::{Rank, Schedule};
 
 use crate::world::{World, address};
 
-/// Lengths on both sides of a cache line, the ring's limit, and the smallest automatic block.
-pub const LENGTHS: [usize; 11] =
-    [0, 1, 8, 65, SMALL_BYTES - 1, SMALL_BYTES, SMALL_BYTES + 1, 16_384, 16_385, 40_000, 100_003];
+/// Lengths on both sides of a cache line, the ring's limits, and the smallest automatic block.
+pub const LENGTHS: [usize; 13] = [
+    0,
+    1,
+    8,
+    65,
+    SMALL_BYTES - 1,
+    SMALL_BYTES,
+    SMALL_BYTES + 1,
+    16_384,
+    16_385,
+    32_768,
+    32_769,
+    40_000,
+    100_003,
+];
 
 #[derive(Default)]
 struct Alarm {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use verbcast_schedule::engine::{Error, Outgoing, Settings, Tuning, Until};
+use verbcast_schedule::plan::Schedule;
 
 use crate::application::{Member, name, output, rank};
 use crate::folds::{allreduce, fold};
@@ -195,4 +196,24 @@ fn the_death_of_a_leaver_fails_nobody() {
         let send = world.send(group[0], Some(1), "still here".into());
         assert_eq!(world.error_of(send), None);
     });
+}
+
+#[test]
+fn a_call_that_needs_shared_memory_fails_if_a_leavers_address_has_gone_to_another_fabric() {
+    let (mut world, tuning) = (
+        World::new(0, 8).gathered(),
+        Tuning { schedule: Schedule::Sequential, ..Tuning::default() },
+    );
+    let group = world.form_with(name(0, 0), &Vec::from_iter(0..8), (tuning, false));
+    let is_linked =
+        |world: &mut World, to| world.engine(0).route(group[0].group, rank(to)).is_some();
+    let leaver = (1..8).find(|&to| !is_linked(&mut world, to)).expect("not all are neighbours");
+    world.leave(group[leaver]);
+    world.settle();
+    world.kill(leaver);
+    world.nodes[leaver].host = 1;
+    world.restart(leaver);
+    let call = world.broadcast(&group, 0, 0, &[1; 16_384]);
+    let error = world.error_of(call).unwrap();
+    assert!(error.to_string().contains("no longer shares memory"), "{error}");
 }

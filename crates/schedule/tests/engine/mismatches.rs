@@ -50,21 +50,29 @@ fn other(outsider: usize) -> usize {
 
 #[test]
 fn on_the_length() {
-    for (usual, odd) in [(8, 9), (8, 0), (20_000, 20_001), (8192, 8193), (20_000, 8)] {
+    for (usual, odd) in [
+        (8, 9),
+        (8, 0),
+        (20_000, 20_001),
+        (8192, 8193),
+        (32_768, 32_769),
+        (40_000, 40_001),
+        (20_000, 8),
+    ] {
         disagree(|_| from(0, usual), |_| from(0, odd));
     }
 }
 
 #[test]
 fn on_the_root_so_that_both_send() {
-    for len in [8, 20_000] {
+    for len in [8, 20_000, 40_000] {
         disagree(|outsider| from(other(outsider), len), |outsider| from(outsider, len));
     }
 }
 
 #[test]
 fn on_the_root_so_that_all_wait() {
-    for len in [8, 20_000] {
+    for len in [8, 20_000, 40_000] {
         disagree(|outsider| from(outsider, len), |outsider| from(other(outsider), len));
     }
 }
@@ -72,7 +80,7 @@ fn on_the_root_so_that_all_wait() {
 #[test]
 fn on_the_kind_or_the_operator() {
     disagree(|_| Collective::barrier(), |_| from(0, 0));
-    for len in [8, 20_000] {
+    for len in [8, 20_000, 40_000] {
         disagree(|_| from(0, len), |_| allreduce(0, len));
         disagree(|_| allreduce(1, len), |_| allreduce(2, len));
     }

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use verbcast_fabric::sim::{MAX_DELAY, Sim};
-use verbcast_fabric::{Address, Error, Link, Pool};
-use verbcast_schedule::engine::{Engine, Settings, TICK};
+use verbcast_fabric::{Address, Distance, Error, Link, Pool};
+use verbcast_schedule::engine::{Distances, Engine, Settings, TICK};
 
 /// Shorter than any probe or heartbeat interval, so that no timer can hide a lost wake-up.
 const STALL: Duration = Duration::from_millis(200);
@@ -137,7 +137,15 @@ impl World {
                 _ => random.usize(..nodes.div_ceil(2)),
             };
             let pool = pool();
-            let engine = Some(Engine::new(address(node), pool.clone(), settings.clone()));
+            // Nodes measure for themselves, so they need not agree.
+            let digit = Rng::with_seed(seed << 8 ^ node as u64).usize(..3);
+            let distances =
+                Distances::Assumed([None, Some(Distance::Near), Some(Distance::Far)][digit]);
+            let engine = Some(Engine::new(
+                address(node),
+                pool.clone(),
+                Settings { distances, ..settings.clone() },
+            ));
             let (stopped, born, next_tick) = Default::default();
             Node { engine, pool, host, stopped, born, next_tick }
         });
@@ -149,6 +157,16 @@ impl World {
     /// Gives every node a host of its own, so that all links are simulated.
     pub fn spread(mut self) -> Self {
         self.nodes.iter_mut().enumerate().for_each(|(index, node)| node.host = index);
+        self
+    }
+
+    /// Puts all nodes on one host, however many they are.
+    pub fn gathered(mut self) -> Self {
+        IS_ONE_HOST.set(true);
+        for index in 0..self.nodes.len() {
+            self.nodes[index].host = 0;
+            self.restart(index);
+        }
         self
     }
 

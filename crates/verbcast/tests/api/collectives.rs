@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use verbcast::{GroupOptions, Rank, SMALL_BYTES, Schedule, Sum};
+use verbcast::{Fabric, GroupOptions, Rank, SMALL_BYTES, Schedule, Sum};
 
 use crate::pattern;
 use crate::rig::{Rig, each, join, join_with};
@@ -14,7 +14,12 @@ on_fabrics!(
     broadcast_takes_slices_buffers_and_handles,
     collectives_in_flight_complete_in_any_order_of_waiting,
     allreduce_gives_the_bits_of_a_serial_fold,
+    a_call_that_is_repeated_on_new_data_stays_right,
+    only_a_small_broadcast_goes_ahead_of_its_receivers,
 );
+
+/// The longest small call of a few members on shared memory.
+const IN_MEMORY: usize = 32 << 10;
 
 fn members_know_their_place_and_fabric(rig: &Rig) {
     let (nodes, groups) = rig.group::<3>();
@@ -67,7 +72,17 @@ fn broadcast_takes_slices_buffers_and_handles(rig: &Rig) {
     let (nodes, groups) = rig.group::<3>();
     each(groups, |group| {
         let rank = group.rank().index();
-        for len in [0, 1, 63, SMALL_BYTES - 1, SMALL_BYTES, SMALL_BYTES + 1, rig.large()] {
+        for len in [
+            0,
+            1,
+            63,
+            SMALL_BYTES - 1,
+            SMALL_BYTES,
+            SMALL_BYTES + 1,
+            IN_MEMORY,
+            IN_MEMORY + 1,
+            rig.large(),
+        ] {
             let mut slice = pattern::bytes(rank, len);
             group.broadcast(0, &mut slice).unwrap();
             pattern::check(&slice, 0, len);
@@ -89,7 +104,7 @@ fn broadcast_takes_slices_buffers_and_handles(rig: &Rig) {
 
 fn collectives_in_flight_complete_in_any_order_of_waiting(rig: &Rig) {
     let (nodes, groups) = rig.group::<3>();
-    let len = |call: usize| [8, SMALL_BYTES, 20_001, 0][call % 4];
+    let len = |call: usize| [8, SMALL_BYTES, 20_001, 40_001, 0][call % 5];
     each(groups, |group| {
         let rank = group.rank().index();
         let start = |call: usize| {
@@ -103,6 +118,49 @@ fn collectives_in_flight_complete_in_any_order_of_waiting(rig: &Rig) {
     });
 }
 
+/// Enough calls for several trials of the stores, with the data in the peer's cache each time.
+fn a_call_that_is_repeated_on_new_data_stays_right(rig: &Rig) {
+    each(rig.group::<2>().1, |group| {
+        let (rank, node) = (group.rank().index(), group.node());
+        for half in [2048, IN_MEMORY / 2, rig.scaled(100_004, 20_004)] {
+            let [mut share, mut whole, mut sum] =
+                [1, 2, 2].map(|it| node.buffer(it * half).unwrap());
+            let mut slice = vec![0; 2 * half];
+            for round in 0..rig.scaled(100, 2) {
+                let shares = [0, 1].map(|rank| pattern::bytes(2 * round + rank, half));
+                share.copy_from_slice(&shares[rank]);
+                group.allgather_buffers::<u8>(&mut share, &mut whole).unwrap();
+                group.allgather(&share, &mut slice).unwrap();
+                assert!(*whole == *shares.concat() && *whole == *slice);
+
+                group.allreduce_buffers::<u8, _>(Sum, &mut whole, &mut sum).unwrap();
+                assert!(sum.iter().zip(&slice).all(|(sum, byte)| *sum == byte.wrapping_mul(2)));
+                group.broadcast_buffer(0, &mut share).unwrap();
+                assert!(*share == *shares[0]);
+            }
+        }
+    });
+}
+
+fn only_a_small_broadcast_goes_ahead_of_its_receivers(rig: &Rig) {
+    let (nodes, [root, other]) = rig.group();
+    let most = if rig.fabric == Fabric::Shm { IN_MEMORY } else { SMALL_BYTES };
+    assert_eq!(root.choice(most).block_bytes, most);
+    assert_eq!(
+        [most, SMALL_BYTES].map(|it| root.multicast_choice(it).is_some()),
+        [most > SMALL_BYTES, false]
+    );
+    root.broadcast(0, &mut pattern::bytes(1, most)).unwrap();
+    let waiting = root.start_broadcast(0, pattern::buffer(&nodes[0], 2, most + 1));
+    let waiting = waiting.try_wait().expect_err("the receiver has not begun");
+    for (seed, len) in [(1, most), (2, most + 1)] {
+        let mut data = vec![0; len];
+        other.broadcast(0, &mut data).unwrap();
+        pattern::check(&data, seed, len);
+    }
+    waiting.wait().unwrap();
+}
+
 /// Numbers of such different magnitudes that any other order of addition shows.
 fn addends(rank: usize, count: usize) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed((rank + 64 * count) as u64);
@@ -111,7 +169,16 @@ fn addends(rank: usize, count: usize) -> Vec<f32> {
 
 fn allreduce_gives_the_bits_of_a_serial_fold(rig: &Rig) {
     let nodes = rig.nodes(rig.scaled(11, 9));
-    let counts = [0, 1, 2, 7, SMALL_BYTES / 4, SMALL_BYTES / 4 + 1, rig.scaled(300_007, 10_007)];
+    let counts = [
+        0,
+        1,
+        2,
+        7,
+        SMALL_BYTES / 4,
+        SMALL_BYTES / 4 + 1,
+        rig.scaled(IN_MEMORY / 4, 3),
+        rig.scaled(300_007, 10_007),
+    ];
     for &size in rig.scaled(&[1, 2, 3, 5, 8, 9, 11][..], &[1, 2, 3, 8, 9]) {
         let counts = if size < rig.scaled(usize::MAX, 8) { &counts[..] } else { &[7, 2500] };
         let add = |a: Vec<f32>, b: Vec<f32>| a.iter().zip(b).map(|(a, b)| a + b).collect();

@@ -81,7 +81,15 @@ where
 fn every_form_gives_the_serial_fold(rig: &Rig) {
     type T = [u32; 3];
     each(rig.group::<3>().1, |group| {
-        for count in [0, 1, 2, SMALL_BYTES / 12, SMALL_BYTES / 12 + 1, rig.large() / 12] {
+        for count in [
+            0,
+            1,
+            2,
+            SMALL_BYTES / 12,
+            SMALL_BYTES / 12 + 1,
+            rig.scaled((32 << 10) / 12, 3),
+            rig.large() / 12,
+        ] {
             check_slices(group, || Compose, count, count as u32 % 3);
             let (rank, pool) = (group.rank(), group.node().pool());
             let (input, folded) =

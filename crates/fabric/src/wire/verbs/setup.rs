@@ -38,7 +38,7 @@ struct End {
 impl End {
     fn new(nic: &Arc<Nic>, gid_index: u8) -> Result<Self, Box<dyn std::error::Error>> {
         let ring = |access| {
-            let (ring, _) = Ring::create(SLOTS)?;
+            let (ring, _) = Ring::create(SLOTS, crate::MAX_MESSAGE)?;
             let mapping = ring.mapping();
             // SAFETY: the registration keeps the mapping, and the peer writes only slots that the
             // reader has given back.

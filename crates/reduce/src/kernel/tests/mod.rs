@@ -77,7 +77,7 @@ fn check(subject: &Subject, inputs: &[Vec<u8>], expected: &[u8], rng: &mut Rng) 
         }
         let sources: Vec<_> = views[..inputs.len()].iter().map(|view| view.source()).collect();
         let sinks: Vec<_> = outputs.iter().map(|&index| views[index]).collect();
-        let stores = if rng.bool() { Stores::Streaming } else { Stores::Cached };
+        let stores = [Stores::Cached, Stores::Streaming, Stores::Mixed][rng.usize(..3)];
         assert!((subject.kernel)(&sources, &sinks, stores, isa));
         for (index, (bytes, at)) in memory.iter().zip(places).enumerate() {
             let mut wanted = vec![GUARD; bytes.len()];

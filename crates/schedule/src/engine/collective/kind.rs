@@ -6,7 +6,7 @@ use verbcast_fabric::{Sink, Source, Stores};
 
 use super::{Label, Signature};
 use crate::engine::planner::Survey;
-use crate::engine::{Error, Planner, SMALL_BYTES};
+use crate::engine::{Error, Planner, SMALL_BYTES, Tuning, check_rank};
 use crate::plan::{Barrier, Choice, Layout, Plan, Rank, Shape};
 
 /// Folds `sources` in order, element by element, and stores the value to every sink. All have one
@@ -40,8 +40,8 @@ type Blocked = (Box<dyn Plan>, Layout);
 
 /// How a collective runs. Each function must give plans that fit together, from its arguments alone.
 pub struct Method {
-    /// The plan for up to [`SMALL_BYTES`](crate::engine::SMALL_BYTES), in which each share is one
-    /// block. It serves all lengths that round up to the same power of two.
+    /// The plan for a [small](Planner::is_small) vector, in which each share is one block. It
+    /// serves all lengths that round up to the same power of two.
     pub small: fn(&Planner, &Collective, Shape) -> Box<dyn Plan>,
     /// The plan for a longer vector. The shape has one block for each share.
     pub large: fn(&Planner, &Collective, Shape) -> Blocked,
@@ -116,7 +116,16 @@ impl Collective {
 
     /// Whether it runs as a compiled plan, straight through the rings.
     #[inline]
-    pub(in crate::engine) fn is_small(&self) -> bool {
+    pub(in crate::engine) fn is_small(&self, planner: &Planner) -> bool {
+        // A plan of the application's has its own blocks.
+        let is_own = || self.kind == Kind::Broadcast && self.fold != 0;
+        self.is_small_anywhere()
+            || (self.kind != Kind::Exchange && !is_own() && planner.is_small(self.kind, self.len))
+    }
+
+    /// Whether it does so in any group.
+    #[inline]
+    pub(in crate::engine) fn is_small_anywhere(&self) -> bool {
         self.len <= SMALL_BYTES && self.kind != Kind::Exchange
     }
 
@@ -177,6 +186,20 @@ impl Collective {
             Kind::Allgather => [share(), whole],
             _ => [whole.clone(), whole],
         }
+    }
+
+    /// Refuses a call that is wrong by itself: in its root, its operands' `lens` or its blocks.
+    #[inline(always)]
+    pub(in crate::engine) fn admit(
+        &self,
+        rank: Rank,
+        members: u32,
+        lens: [usize; 2],
+        tuning: &Tuning,
+    ) -> Result<(), Error> {
+        check_rank(self.root, members as usize)?;
+        self.check(rank, members, lens)?;
+        tuning.check_len(self.len)
     }
 
     /// Refuses an input and an output, of these lengths, that do not fit the call.

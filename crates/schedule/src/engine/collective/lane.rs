@@ -2,9 +2,10 @@
 //!
 //! Rings must always drain, so early data is copied out. Credit, per group and peer, bounds it.
 
+use crate::engine::Error;
 use crate::engine::message::Credit;
 use crate::engine::observe::{Counters, Traffic};
-use crate::engine::{Error, SMALL_BYTES};
+use crate::engine::planner::SMALL_IN_MEMORY_BYTES;
 use crate::plan::Rank;
 
 const WINDOW_BYTES: usize = 256 << 10;
@@ -43,7 +44,7 @@ impl Lane {
 
     /// Whether the credit may not cover another block.
     pub(in crate::engine) fn is_spent(&self) -> bool {
-        self.spent + cost(SMALL_BYTES) > WINDOW_BYTES
+        self.spent + cost(SMALL_IN_MEMORY_BYTES) > WINDOW_BYTES
     }
 
     /// Counts `len` bytes as consumed, and returns credit for the sender every quarter window.
@@ -98,6 +99,7 @@ impl Lane {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::engine::SMALL_BYTES;
 
     #[test]
     fn half_of_the_shortest_shares_fit_whatever_is_owed() {

@@ -95,7 +95,7 @@ impl Collectives {
     ) -> Result<Option<usize>, Error> {
         let (sequence, call) = self.history.next(collective.signature());
         let mut next = 0;
-        if self.queue.is_empty() && collective.is_small() {
+        if self.queue.is_empty() && collective.is_small(&roster.planner) {
             let (input, output) = operands.as_slices();
             let attempt = Attempt { sequence, call, collective, input, output, next: &mut next };
             if self.small.run(attempt, spins, roster, peers)? {
@@ -103,7 +103,7 @@ impl Collectives {
             }
         }
         let borrows = matches!(operands, Operands::Borrowed(..));
-        let state = State::Owned(operands.take_buffers(resources)?, next);
+        let state = State::Owned(operands.reborrow().take_buffers(resources)?, next);
         let (ticket, collective) = (resources.tickets.issue(), *collective);
         self.queue.push_back(Queued { sequence, call, collective, ticket, borrows, state });
         Ok(Some(ticket))
@@ -151,11 +151,18 @@ impl Collectives {
                 State::Lent(transfer)
             };
             let finished = match state {
-                State::Owned([input, output], next) if collective.is_small() => {
+                State::Owned([input, output], next) if collective.is_small(&roster.planner) => {
+                    if turn.allowance == 0 {
+                        turn.again = true;
+                        break;
+                    }
                     let before = *next;
                     let attempt = Attempt { sequence, call, collective, input, output, next };
                     let finished = self.small.run(attempt, 0, roster, turn.peers)?;
-                    turn.moved |= *next != before;
+                    if *next != before {
+                        turn.allowance = turn.allowance.saturating_sub(collective.len);
+                        turn.moved = true;
+                    }
                     finished
                 }
                 State::Owned(buffers, next) if collective.kind == Kind::Exchange => {
@@ -261,6 +268,16 @@ impl Collectives {
 }
 
 impl Operands<'_> {
+    /// The same operands, to pass to a function that is not inlined. The original can then stay in registers.
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> Operands<'_> {
+        match self {
+            Self::Slices(input, output) => Operands::Slices(input, output),
+            Self::Borrowed(input, output) => Operands::Borrowed(input, output),
+            Self::Buffers(input, output) => Operands::Buffers(input, output),
+        }
+    }
+
     #[inline]
     pub(super) fn as_slices(&mut self) -> (&[u8], &mut [u8]) {
         match self {

@@ -3,26 +3,38 @@
 //! Its compiled plan works on the caller's own slices, and reads a peer's block where it lies in
 //! the ring.
 
+use std::ops::Range;
+
 use verbcast_fabric::{Link, Sink, Source, Stores};
 
 use super::program::{Combine, Instruction, Local, Program};
 use super::{Call, Collective, Kernel, shape};
 use crate::engine::Error;
-use crate::engine::group::Roster;
-use crate::engine::message::{Data, Fixed, HEAD_BYTES, Open, head_of};
+use crate::engine::group::{Member, Roster};
+use crate::engine::message::{Credit, Data, Fixed, Open, head_of};
 use crate::engine::peers::Peers;
-use crate::plan::Rank;
+use crate::plan::{Layout, Rank};
 
 /// How many compiled plans a group keeps.
 const PROGRAMS: usize = 64;
+const HAS_SHARE: &str = "a plan uses only memory that has the share";
 
 /// What small collectives keep between calls.
 #[derive(Default)]
 pub(super) struct Small {
-    /// By the signature, with its length rounded up to a power of two. Newest last.
-    programs: Vec<((u64, usize), Program)>,
+    /// Newest last.
+    programs: Vec<Compiled>,
     /// Scratch and spare.
     memory: Vec<u8>,
+}
+
+struct Compiled {
+    /// The rest of the signature, and all lengths that round up to one power of two.
+    shape_key: u64,
+    lens: Range<usize>,
+    program: Program,
+    /// The length of the last call in shares, and where those lay. Dividing takes time.
+    layout: (usize, Layout),
 }
 
 /// A small collective, and how far it has come.
@@ -36,14 +48,17 @@ pub(super) struct Attempt<'a> {
     pub(super) next: &'a mut usize,
 }
 
-/// One call's use of a program. Its views are of the block at hand.
-struct Run<'a> {
+/// One call's use of a program, on a vector that is whole or `IN_SHARES`.
+struct Run<'a, const IN_SHARES: bool> {
     sequence: u64,
     call: Call,
     kernel: Kernel,
     input: Source<'a>,
     /// Output, scratch and spare.
     sinks: [Sink<'a>; 3],
+    /// Where in the vector the input and the output start, and the share at hand.
+    starts: [usize; 2],
+    share: Range<usize>,
     /// How many more times to look at a link before giving up for now.
     spins: u32,
 }
@@ -59,50 +74,65 @@ impl Small {
         peers: &mut Peers,
     ) -> Result<bool, Error> {
         let Attempt { sequence, call, collective, input, output, next } = attempt;
-        let (key, len) = ((call.shape_key, collective.len.next_power_of_two()), collective.len);
-        let known = self.programs.iter().rposition(|(known, _)| *known == key);
-        let index = known.unwrap_or_else(|| self.compile(key, *collective, roster));
+        let len = collective.len;
+        let serves = |it: &Compiled| it.shape_key == call.shape_key && it.lens.contains(&len);
+        let known = self.programs.iter().rposition(serves);
+        let index = known.unwrap_or_else(|| self.compile(call.shape_key, *collective, roster));
         if self.memory.len() < 2 * len {
             self.memory.resize(2 * len, 0);
         }
         let (scratch, spare) = self.memory[..2 * len].split_at_mut(len);
         let sinks = [output, scratch, spare].map(Sink::from);
         let input = if collective.in_place { sinks[0].source() } else { input.into() };
-        let mut run = Run { sequence, call, kernel: collective.method.kernel, input, sinks, spins };
-        let program = &self.programs[index].1;
-        match collective.shares(roster.len()) {
-            1 => run.follow(program, next, |_, _| true, roster, peers),
-            _ => run.follow_in_shares(program, next, *collective, roster, peers),
+        let (kernel, starts, share) = (collective.method.kernel, [0; 2], 0..len);
+        let Compiled { program, layout, .. } = &mut self.programs[index];
+        if collective.shares(roster.len()) == 1 {
+            let mut run =
+                Run::<false> { sequence, call, kernel, input, sinks, starts, share, spins };
+            return run.follow(program, next, &layout.1, roster, peers);
         }
+        if layout.0 != len {
+            *layout = (len, collective.layout(roster.len()));
+        }
+        let extents = collective.extents_with(|| layout.1.share(roster.rank.index()));
+        let starts = extents.map(|extent| extent.start);
+        let mut run = Run::<true> { sequence, call, kernel, input, sinks, starts, share, spins };
+        run.follow(program, next, &layout.1, roster, peers)
     }
 
     #[cold]
-    fn compile(&mut self, key: (u64, usize), collective: Collective, roster: &Roster) -> usize {
+    fn compile(&mut self, shape_key: u64, collective: Collective, roster: &Roster) -> usize {
         if self.programs.len() == PROGRAMS {
             self.programs.remove(0);
         }
         let shape = shape(&collective, roster);
         let plan = (collective.method.small)(&roster.planner, &collective, shape);
-        self.programs.push((key, Program::compile(&*plan)));
+        let layout = (collective.len, collective.layout(shape.members));
+        let most = collective.len.next_power_of_two();
+        let lens = if most == 1 { 0..2 } else { most / 2 + 1..most + 1 };
+        self.programs.push(Compiled { shape_key, lens, program: Program::compile(&*plan), layout });
         self.programs.len() - 1
     }
 }
 
-impl<'a> Run<'a> {
-    /// Runs from instruction `*next` on, and returns whether it reached the end. `focus` sets the
-    /// views to a block, or says that it is to be left out.
+impl<'a, const IN_SHARES: bool> Run<'a, IN_SHARES> {
+    /// Runs from instruction `*next` on, and returns whether it reached the end.
     #[inline(always)]
     fn follow(
         &mut self,
         program: &Program,
         next: &mut usize,
-        focus: impl Fn(&mut Self, u32) -> bool,
+        layout: &Layout,
         roster: &mut Roster,
         peers: &mut Peers,
     ) -> Result<bool, Error> {
         while let Some(&(instruction, block)) = program.0.get(*next) {
+            if IN_SHARES {
+                self.share = layout.share(block as usize);
+            }
             let stalled_on = match instruction {
-                _ if !focus(self, block) => None,
+                // Empty shares are left out, which keeps a call within its credit in any group.
+                _ if IN_SHARES && self.share.is_empty() => None,
                 Instruction::Send { from, to } => {
                     (!self.send(from, to, roster, peers)?).then_some(to)
                 }
@@ -122,50 +152,32 @@ impl<'a> Run<'a> {
         Ok(true)
     }
 
-    /// Empty shares are left out, which keeps a call within its credit in any group.
-    #[inline(never)]
-    fn follow_in_shares(
-        mut self,
-        program: &Program,
-        next: &mut usize,
-        collective: Collective,
-        roster: &mut Roster,
-        peers: &mut Peers,
-    ) -> Result<bool, Error> {
-        let (layout, input, [output, scratch, spare]) =
-            (collective.layout(roster.len()), self.input, self.sinks);
-        let [read, written] = collective.extents_with(|| layout.share(roster.rank.index()));
-        let focus = |run: &mut Self, block: u32| {
-            let share = layout.share(block as usize);
-            let from = |start| share.start.wrapping_sub(start)..share.end.wrapping_sub(start);
-            // A plan never uses an input or an output that lacks the share.
-            let spare = spare.slice(from(0)).unwrap_or(spare);
-            run.input = input.slice(from(read.start)).unwrap_or(spare.source());
-            let output = output.slice(from(written.start)).unwrap_or(spare);
-            run.sinks = [output, scratch.slice(from(0)).unwrap_or(spare), spare];
-            !share.is_empty()
-        };
-        self.follow(program, next, focus, roster, peers)
-    }
-
+    /// The share at hand, in memory that holds the vector from `start` on.
     #[inline(always)]
-    fn len(&self) -> usize {
-        self.source(Local::Spare).len()
+    fn share_from(&self, start: usize) -> Range<usize> {
+        self.share.start.wrapping_sub(start)..self.share.end.wrapping_sub(start)
     }
 
     #[inline(always)]
     fn source(&self, place: Local) -> Source<'a> {
-        if place == Local::Input { self.input } else { self.sink(place).source() }
+        match place {
+            Local::Input if IN_SHARES => {
+                self.input.slice(self.share_from(self.starts[0])).expect(HAS_SHARE)
+            }
+            Local::Input => self.input,
+            _ => self.sink(place).source(),
+        }
     }
 
     #[inline(always)]
     fn sink(&self, place: Local) -> Sink<'a> {
         let [output, scratch, spare] = self.sinks;
-        match place {
-            Local::Output => output,
-            Local::Scratch => scratch,
-            Local::Spare | Local::Input => spare,
-        }
+        let (whole, start) = match place {
+            Local::Output => (output, self.starts[1]),
+            Local::Scratch => (scratch, 0),
+            Local::Spare | Local::Input => (spare, 0),
+        };
+        if IN_SHARES { whole.slice(self.share_from(start)).expect(HAS_SHARE) } else { whole }
     }
 
     #[inline(always)]
@@ -173,7 +185,7 @@ impl<'a> Run<'a> {
         let sink = self.sink(to);
         let sources = match then {
             Combine::Copy => {
-                sink.copy_from(value);
+                sink.store_from(value, Stores::Cached);
                 return Ok(());
             }
             Combine::After(left) => [self.source(left), value],
@@ -205,19 +217,29 @@ impl<'a> Run<'a> {
     ) -> Result<bool, Error> {
         let (block, reached) = (self.source(from), roster.reach(to, peers)?);
         let member = &mut roster.members[to.index()];
-        let Some(link) =
-            peers.link_mut(member.peer).filter(|_| reached && member.calls.spend(block.len()))
-        else {
-            return Ok(false);
-        };
+        let Some(link) = peers.link_mut(member.peer).filter(|_| reached) else { return Ok(false) };
+        if Data::BYTES + block.len() > link.max_message() {
+            return Err(unmapped(to));
+        }
+        while !member.calls.spend(block.len()) {
+            self.spin(link, |link| link.has_arrivals());
+            if !take_credit(member, to, link)? {
+                return Ok(false);
+            }
+        }
         if link.has_backlog() {
             // The receiver is far behind, so waiting would not pay: messages batch in the backlog.
             link.poll();
         } else {
-            self.spin(link, |link| link.can_reserve(HEAD_BYTES + size_of::<Data>() + block.len()));
+            self.spin(link, |link| link.can_reserve(Data::BYTES + block.len()));
         }
-        Sink::from(Data { call: self.call }.send(link, roster.channel, block.len()))
-            .copy_from(block);
+        let (data, channel) = (Data { call: self.call }, roster.channel);
+        link.send_parts(
+            Data::BYTES,
+            #[inline(always)]
+            move |header| data.write(channel, header),
+            block,
+        );
         link.flush();
         Ok(true)
     }
@@ -239,17 +261,19 @@ impl<'a> Run<'a> {
             let Some((channel, link)) = member.channel.zip(peers.link_mut(member.peer)) else {
                 return Ok(false);
             };
-            self.spin(link, |link| link.has_arrivals());
-            // Anything else in the ring is for the engine's next turn.
-            match link.peek() {
-                Some(message) if head_of(message) == Some(Data::head(channel)) => {
-                    self.take(message, then, to, roster.rank, from)?
+            loop {
+                self.spin(link, |link| link.has_arrivals());
+                let Some(message) = link.peek() else { return Ok(false) };
+                if head_of(message) == Some(Data::head(channel)) {
+                    break self.take(message, then, to, roster.rank, from)?;
+                } else if !take_credit(member, from, link)? {
+                    // Anything else in the ring is for the engine's next turn.
+                    return Ok(false);
                 }
-                _ => return Ok(false),
             }
             link.consume();
         }
-        if let Some(credit) = member.calls.consumed(self.len())
+        if let Some(credit) = member.calls.consumed(self.share.len())
             && let Some(link) = roster.sending(from, peers)
         {
             credit.send(link, roster.channel, 0);
@@ -268,12 +292,30 @@ impl<'a> Run<'a> {
         from: Rank,
     ) -> Result<(), Error> {
         match Data::parse(message) {
-            Some((data, block)) if data.call == self.call && block.len() == self.len() => {
+            Some((data, block)) if data.call == self.call && block.len() == self.share.len() => {
                 self.store(block.into(), then, to)
             }
             _ => Err(unexpected(message, self.call, me, from)),
         }
     }
+}
+
+/// Takes the member's credit, if that is next in the ring.
+#[inline(never)]
+fn take_credit(member: &mut Member, from: Rank, link: &mut Link) -> Result<bool, Error> {
+    let head = member.channel.map(Credit::head);
+    let Some((credit, _)) = link.peek().filter(|it| head_of(it) == head).and_then(Credit::parse)
+    else {
+        return Ok(false);
+    };
+    link.consume();
+    member.calls.take_credit(from, credit).map(|()| true)
+}
+
+/// The group was made on links that map, so this one leads to another process.
+#[cold]
+fn unmapped(rank: Rank) -> Error {
+    Error::Unreachable { rank, reason: "the node at its address no longer shares memory".into() }
 }
 
 /// Why a message of a collective is not what `call` needs next from its sender.

@@ -56,7 +56,7 @@ impl Call {
     /// Starts an attempt in the group.
     pub(super) fn issue(&mut self, engine: &mut Engine, group: GroupId) -> Result<(), Error> {
         let (part, [input, output]) = (&self.part, &self.buffers);
-        if part.collective.is_small() {
+        if part.collective.is_small_anywhere() {
             self.attempt = Attempt::small(part, [input, output], engine, group, 0)?;
             return Ok(());
         }
@@ -70,7 +70,10 @@ impl Call {
             None => &mut pool.copy_of(part.given(input, output))?,
         };
         let ticket = engine.start(group, &part.live(), Operands::Buffers(given, &mut result), 0)?;
-        self.attempt = Attempt::Live(ticket);
+        self.attempt = match ticket {
+            None => Attempt::Done(result.freeze().into()),
+            ticket => Attempt::Live(ticket),
+        };
         Ok(())
     }
 
@@ -88,7 +91,7 @@ impl Call {
             // A stalled peer may still read the input, so a copy takes its place.
             (None, input) => [pool.copy_of(&input.unwrap_or_default())?, Buffer::default()],
         };
-        if let Some(which) = part.lent().filter(|_| !part.collective.is_small()) {
+        if let Some(which) = part.lent().filter(|_| !part.collective.is_small_anywhere()) {
             mem::swap(&mut self.buffers[which], &mut given);
         }
         error.map_or(Ok(()), Err)?;
@@ -104,7 +107,7 @@ impl Call {
         let mut buffers = Some(self.buffers);
         if let Attempt::Live(Some(ticket)) = self.attempt {
             engine.abandon(ticket);
-            buffers.take_if(|_| !self.part.collective.is_small());
+            buffers.take_if(|_| !self.part.collective.is_small_anywhere());
         }
         let outcome = Outcome { error: Some(error), buffers, ..Outcome::default() };
         engine.resources.tickets.finish(self.ticket, outcome);

@@ -5,9 +5,7 @@ use super::channel::Channel;
 use super::log::{Entry, ROOT, Stamp, Track};
 use super::part::Part;
 use super::{Job, call_name, differs};
-use crate::engine::{
-    Collective, Engine, Error, GroupId, Kind, Operands, Outcome, Ticket, check_rank,
-};
+use crate::engine::{Collective, Engine, Error, GroupId, Kind, Operands, Outcome, Ticket};
 use crate::plan::Rank;
 
 impl Engine {
@@ -69,10 +67,8 @@ impl Job {
     ) -> Result<Part, Error> {
         self.check()?;
         let (channel, (input, output)) = (self.channel(id)?, operands.as_slices());
-        let (rank, members, root) = (channel.rank, channel.seats.len() as u32, collective.root);
-        check_rank(root, members as usize)?;
-        collective.check(rank, members, [input.len(), output.len()])?;
-        self.tuning.check_len(collective.len)?;
+        let (rank, members) = (channel.rank, channel.seats.len() as u32);
+        collective.admit(rank, members, [input.len(), output.len()], &self.tuning)?;
         if id != ROOT && !self.resuming && self.log.track(id).closed.is_some() {
             return Err(Error::Replay("this group had been dropped before the checkpoint".into()));
         }
@@ -101,8 +97,9 @@ impl Job {
             return Ok(Some(Ticket(ticket)));
         }
         let sent = part.sent(part.given(input, output), &engine.resources.pool)?;
-        let inline =
-            channel.live(index).filter(|_| channel.calls.is_empty() && part.collective.is_small());
+        let inline = channel
+            .live(index)
+            .filter(|_| channel.calls.is_empty() && part.collective.is_small_anywhere());
         // The group's error comes again when the call is issued.
         let attempt =
             inline.and_then(|it| Attempt::small(part, [input, output], engine, it, spins).ok());

@@ -59,10 +59,12 @@ pub(super) fn send_post(
     member.stream.outbound.post(credit::cost(post.header_len.into(), post.len));
     member.counters.sent(Traffic::message(first.len() + second.len()));
     if let Some(link) = roster.sending(to, peers) {
-        let parts =
-            post.send(link, roster.channel, first.len() + second.len()).split_at_mut(first.len());
-        parts.0.copy_from_slice(first);
-        parts.1.copy_from_slice(second);
+        let fill = |header: &mut [u8]| {
+            let (own, rest) = header.split_at_mut(Post::BYTES);
+            post.write(roster.channel, own);
+            rest.copy_from_slice(first);
+        };
+        link.send_parts(Post::BYTES + first.len(), fill, second.into());
     }
 }
 

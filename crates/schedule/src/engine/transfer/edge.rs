@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use verbcast_fabric::{Access, Grant, Link, Loan};
+use verbcast_fabric::{Access, Distance, Grant, Link, Loan};
 
 use super::peers_in;
 use crate::engine::Error;
@@ -69,6 +69,8 @@ pub(super) struct Edge {
     pub(super) mine: Option<Open>,
     /// What the peer granted, less what has been released.
     pub(super) theirs: Option<Open>,
+    /// Whether the peer said in the last run that it is far. An end that hands nothing over cannot tell.
+    is_far: bool,
     /// Partials that are ready to be folded, in order.
     pub(super) partials: VecDeque<(u64, Via)>,
     /// Results that are yet to be copied from the peer, each with its parcel if it has one.
@@ -129,6 +131,7 @@ impl Edge {
 
     pub(super) fn start(&mut self) {
         (self.to_send, self.to_hear) = (self.planned.to_send, self.planned.to_hear);
+        self.is_far = self.theirs.is_some_and(|theirs| theirs.is_far != 0);
         (self.mine, self.theirs, self.their_stage) = (None, None, None);
         (self.stage_folded, self.their_stage_blocks, self.staged, self.staged_folded) =
             (0, 0, 0, 0);
@@ -139,16 +142,20 @@ impl Edge {
         &mut self,
         open: &mut Open,
         [input, output]: [&Loan; 2],
+        detour: Option<Distance>,
         link: &mut Link,
     ) -> Result<(), Error> {
         // Where a peer on this host cannot map the output, this end copies all results itself.
         if self.to_hear.results != 0 && (!link.maps() || link.shares(output)) {
             open.write = link.grant(output, Access::Write)?;
         }
-        if self.planned.relays && link.shares(output) {
+        if self.planned.relays && detour.is_none() && link.shares(output) {
             open.read_output = link.grant(output, Access::Read)?;
         }
-        if self.planned.passes_input && link.shares(input) {
+        if self.planned.passes_input
+            && !(self.is_far || detour == Some(Distance::Far))
+            && link.shares(input)
+        {
             open.read_input = link.grant(input, Access::Read)?;
         }
         open.stages = (self.to_send.partials != 0

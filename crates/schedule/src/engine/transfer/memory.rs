@@ -11,8 +11,10 @@ use crate::engine::Error;
 use crate::engine::group::Turn;
 use crate::plan::Place;
 
-/// With this many spares and none that fits, the idle ones go back to the pool.
+/// With this many spares that have rested and none that fits, the idle ones go back to the pool.
 const SPARES: usize = 8;
+/// The most spares of a lap, however short they are.
+const LAP_SPARES: usize = 128;
 
 /// The input and output of a call that borrows them, for the length of one turn.
 pub(in crate::engine) struct Slices<'a> {
@@ -24,19 +26,28 @@ pub(in crate::engine) struct Slices<'a> {
 /// A group's stages and parcels between transfers. Peers may still be copying from parcels.
 #[derive(Default)]
 pub(in crate::engine) struct Spares {
+    /// The one that was given back last is last.
     loans: Vec<Loan>,
     /// Whether one has been asked for since the last tick.
     wanted: bool,
 }
 
 impl Spares {
-    pub(super) fn take(&mut self, len: usize, pool: &Pool) -> Result<Loan, Error> {
+    /// One of `len` bytes that has rested while `lap` bytes of others were given back.
+    pub(super) fn take(&mut self, lap: usize, len: usize, pool: &Pool) -> Result<Loan, Error> {
         self.wanted = true;
-        if let Some(index) = self.loans.iter().rposition(|it| it.len() == len && it.is_idle()) {
-            return Ok(self.loans.swap_remove(index));
+        let (mut rested, mut since) = (self.loans.len(), 0);
+        while since < lap && rested > self.loans.len().saturating_sub(LAP_SPARES) {
+            rested -= 1;
+            since += self.loans[rested].len();
         }
-        if self.loans.len() >= SPARES {
-            self.loans.retain(|loan| !loan.is_idle());
+        if let Some(index) =
+            self.loans[..rested].iter().rposition(|it| it.len() == len && it.is_idle())
+        {
+            return Ok(self.loans.remove(index));
+        }
+        if rested >= SPARES {
+            self.loans.extract_if(..rested, |loan| loan.is_idle()).for_each(drop);
         }
         Ok(pool.recycled(len)?.into())
     }
@@ -130,5 +141,33 @@ impl Transfer {
         slices: Option<&Slices<'a>>,
     ) -> Option<Sink<'a>> {
         if self.borrows { slices?.output.slice(range) } else { self.loans[1].sink(range) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn parcels_go_round_a_bounded_lap() {
+        let cases: [(_, &[_], _); _] = [
+            (0, &[4096], 1..2),
+            (1 << 20, &[65_536], 17..18),
+            (1 << 20, &[65_536, 32_768], 22..26),
+            (1 << 20, &[64], LAP_SPARES + 1..LAP_SPARES + 2),
+        ];
+        let (pool, mut spares) = (Pool::new().unwrap(), Spares::default());
+        for (lap, lens, count) in cases {
+            let mut places = BTreeSet::new();
+            for (index, &len) in lens.iter().cycle().take(1000).enumerate() {
+                let parcel = spares.take(lap, len, &pool).unwrap();
+                places.extend((index >= 500).then(|| parcel.source(0..len).unwrap().as_ptr()));
+                spares.give(parcel);
+            }
+            assert!(count.contains(&places.len()), "{lens:?}: {}", places.len());
+            assert!(spares.loans.len() < count.end + SPARES);
+        }
     }
 }

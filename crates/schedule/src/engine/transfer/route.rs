@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use verbcast_fabric::{Grant, Link, Loan};
+use verbcast_fabric::{Distance, Grant, Link, Loan};
 
 use super::{Edge, Transfer, Via, peers_in};
 use crate::engine::Error;
@@ -50,6 +50,11 @@ impl Route {
 
     pub(super) fn needs_parcel(&self) -> bool {
         self.carrier == Carrier::Parcel
+    }
+
+    /// Whether the fold stores it where the peer reads it.
+    pub(super) fn is_handed(&self) -> bool {
+        matches!(self.carrier, Carrier::Parcel | Carrier::Fold(..))
     }
 }
 
@@ -100,6 +105,9 @@ impl Transfer {
             ([Place::Output], _) if mine.read_output != NO_GRANT && !is_own_part() => {
                 (Via::Fetched, Carrier::Peer)
             }
+            ([_], true) if self.detour == Some(Distance::Near) && link.maps() => {
+                (Via::Fetched, Carrier::Parcel)
+            }
             (_, true) if self.borrows || fetches_all => (Via::Fetched, Carrier::Parcel),
             (sources, true) => {
                 let range = self.range(step.block, theirs?.starts[1] as usize);
@@ -138,17 +146,14 @@ impl Transfer {
             self.scratch = Some(pool.recycled(self.job.layout.bytes())?.into());
         }
         if routes.iter().any(Route::needs_parcel) {
-            let parcel = match self.parcels.iter().position(Loan::is_idle) {
-                Some(index) => self.parcels.remove(index),
-                None => roster.spares.take(block_bytes, pool)?,
-            };
-            self.parcels.push(parcel);
+            self.parcels.extract_if(.., |it| it.is_idle()).for_each(|it| roster.spares.give(it));
+            self.parcels.push(roster.spares.take(self.lap_bytes, block_bytes, pool)?);
         }
         for route in routes {
             let edge = &mut self.edges[route.edge];
             if let (Carrier::Link(.., Origin::Outgoing), None) = (&route.carrier, &edge.outgoing) {
                 let len = edge.their_stage_blocks as usize * block_bytes;
-                edge.outgoing = Some(roster.spares.take(len, pool)?);
+                edge.outgoing = Some(roster.spares.take(0, len, pool)?);
             }
         }
         Ok(())

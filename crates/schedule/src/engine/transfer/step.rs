@@ -3,18 +3,22 @@
 use std::mem;
 
 use smallvec::SmallVec;
-use verbcast_fabric::{Access, Sink, Source, Stores};
+use verbcast_fabric::{Access, Distance, Sink, Source, Stores};
 
 use super::route::{Carrier, Origin, Route, Routes};
 use super::{Edge, Transfer, Via, peers_in};
 use crate::engine::group::{Roster, Turn};
 use crate::engine::message::{Fixed, Folded, NO_GRANT, Notice};
 use crate::engine::peers::Peers;
-use crate::engine::{Error, Traffic};
+use crate::engine::{Distances, Error, Traffic};
 use crate::plan::{Place, Rank};
 
 /// How many relaying steps later ones may pass.
 const LATE_STEPS: usize = 16;
+/// The time of a shorter block says little about its bytes.
+const TIMED_BYTES: usize = 4096;
+/// A long transfer is several runs for the courier, so that it gains from a trial of its own.
+const RUN_BYTES: usize = 2 << 20;
 
 type Sinks<'a> = SmallVec<[Sink<'a>; 4]>;
 
@@ -77,10 +81,28 @@ impl Transfer {
             // Peers can work on earlier blocks while this end is busy with this one.
             turn.peers.flush_mapped();
             self.provide_memory(&routes, roster, turn)?;
+            let len = self.range(self.step.block, 0).len();
+            // Where members share cores, a time says more about who ran last than about the stores.
+            let is_timed = self.has_own_core
+                && turn.resources.settings.distances == Distances::Measured
+                && len >= TIMED_BYTES
+                && routes.iter().any(Route::is_handed);
+            let begun = is_timed.then(|| self.courier.begin()).flatten();
             self.fold(&routes, roster, turn)?;
+            self.courier.count(begun, len, routes.iter().any(|it| it.via != Via::Written));
+            self.handed_bytes += if is_timed { len } else { 0 };
+            if self.handed_bytes >= RUN_BYTES {
+                self.end_run();
+            }
         }
         self.send(&routes, roster, turn)?;
         Ok(true)
+    }
+
+    pub(super) fn end_run(&mut self) {
+        if mem::take(&mut self.handed_bytes) != 0 {
+            self.courier.next_run();
+        }
     }
 
     pub(super) fn index_of(&self, rank: Rank) -> usize {
@@ -114,7 +136,8 @@ impl Transfer {
         }
     }
 
-    /// Every sink that is memory of this host. Returns how many are working memory; those come first.
+    /// Every sink that is memory of this host. Returns how many are stored through the cache; those
+    /// come first.
     fn sinks<'a>(
         &'a self,
         sinks: &mut Sinks<'a>,
@@ -122,30 +145,35 @@ impl Transfer {
         roster: &Roster,
         turn: &'a Turn<'_>,
     ) -> Option<usize> {
-        let (block, len, mut working) = (self.step.block, self.range(self.step.block, 0).len(), 0);
-        let mut add = |sink: Option<Sink<'a>>, is_output: bool| {
+        let (block, len, mut cached) = (self.step.block, self.range(self.step.block, 0).len(), 0);
+        let [is_huge, is_held] =
+            [self.stores, self.courier.stores()].map(|it| it == Stores::Streaming);
+        let mut add = |sink: Option<Sink<'a>>, streams: bool| {
             sinks.push(sink?);
-            if !is_output {
+            if !streams {
                 let last = sinks.len() - 1;
-                sinks.swap(working, last);
-                working += 1;
+                sinks.swap(cached, last);
+                cached += 1;
             }
             Some(())
         };
         let kept = self.step.sinks.iter().filter(|place| !matches!(place, Place::Peer(_)));
         for &place in kept.chain(routes.iter().any(Route::needs_scratch).then_some(&Place::Scratch))
         {
-            add(self.sink(place, block, turn.slices), place == Place::Output)?;
+            add(self.sink(place, block, turn.slices), place == Place::Output && is_huge)?;
         }
         if routes.iter().any(Route::needs_parcel) {
-            add(self.parcels.last()?.sink(0..len), false)?;
+            add(self.parcels.last()?.sink(0..len), is_held && self.detour != Some(Distance::Near))?;
         }
         for Route { edge, via, carrier } in routes {
             let edge = &self.edges[*edge];
             match *carrier {
                 Carrier::Fold(grant, at) => {
                     let link = roster.mapping(edge.rank, turn.peers)?;
-                    add(link.map_mut(grant, at..at + len), *via == Via::Written)?
+                    add(
+                        link.map_mut(grant, at..at + len),
+                        is_held || (*via == Via::Written && is_huge),
+                    )?
                 }
                 Carrier::Link(_, at, Origin::Outgoing) => {
                     add(edge.outgoing.as_ref()?.sink(at..at + len), false)?
@@ -153,7 +181,7 @@ impl Transfer {
                 _ => {}
             }
         }
-        Some(working)
+        Some(cached)
     }
 
     /// Folds the sources into every sink that is memory of this host.
@@ -161,7 +189,7 @@ impl Transfer {
         let unfit =
             || Error::Invalid(format!("the plan's step does not fit its buffers: {:?}", self.step));
         let mut sinks = Sinks::new();
-        let working = self.sinks(&mut sinks, routes, roster, turn).ok_or_else(unfit)?;
+        let cached = self.sinks(&mut sinks, routes, roster, turn).ok_or_else(unfit)?;
         let mut sources = SmallVec::<[Source<'_>; 8]>::new();
         for &place in &self.step.sources {
             sources.push(match place {
@@ -180,13 +208,15 @@ impl Transfer {
             }
             _ => Error::unless_folded((self.job.kernel)(sources, sinks, stores)),
         };
-        match sinks.split_at(working) {
-            // Working memory is read again at once, so only outputs are stored past the cache.
-            (working @ [first, ..], outputs) if self.stores == Stores::Streaming => {
-                store(&sources, working, Stores::Cached)?;
-                store(&[first.source()], outputs, Stores::Streaming)
+        match sinks.split_at(cached) {
+            ([], _) => store(&sources, &sinks, Stores::Streaming),
+            (_, []) => store(&sources, &sinks, Stores::Cached),
+            // In one pass, the waits for the sources and for the sinks overlap.
+            ([_], _) if sources.len() > 1 => store(&sources, &sinks, Stores::Mixed),
+            (cached @ [first, ..], streamed) => {
+                store(&sources, cached, Stores::Cached)?;
+                store(&[first.source()], streamed, Stores::Streaming)
             }
-            _ => store(&sources, &sinks, self.stores),
         }
     }
 
