@@ -75,8 +75,9 @@ pub fn store_lines(bytes: &mut [u8]) {
     bytes.iter_mut().step_by(LINE_BYTES).for_each(|byte| *byte ^= nothing);
 }
 
+/// Loads from every cache line, in order. Left alone, the compiler would gather them backwards.
 pub fn load_lines(bytes: &[u8]) {
-    black_box(bytes.iter().step_by(LINE_BYTES).fold(0, |all, byte| all ^ byte));
+    black_box(bytes.iter().step_by(LINE_BYTES).fold(0, |all, byte| (black_box(()), all ^ byte).1));
 }
 
 #[cfg(test)]

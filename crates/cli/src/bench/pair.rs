@@ -28,6 +28,8 @@ pub struct Pair {
     /// How long to be idle before sleeping.
     awake: Duration,
     patience: Duration,
+    /// Whether answers take so long that the device is software, which needs the core at once.
+    is_slow: bool,
 }
 
 impl Pair {
@@ -39,7 +41,7 @@ impl Pair {
     ) -> Result<Self> {
         let link = endpoint.connect(peer, Duration::ZERO)?;
         let patience = patience.unwrap_or(PATIENCE);
-        Ok(Self { link, endpoint, leads, awake: SPIN_TIME, patience })
+        Ok(Self { link, endpoint, leads, awake: SPIN_TIME, patience, is_slow: false })
     }
 
     /// The link, in the direction in which the leader writes.
@@ -69,8 +71,10 @@ impl Pair {
             }
             if self.link.poll() {
                 idle_since = None;
-            } else if polls.is_multiple_of(16) {
+            } else if polls.is_multiple_of(if self.is_slow { 256 } else { 16 }) {
                 self.rest(idle_since.get_or_insert_with(Instant::now).elapsed())?;
+            } else if self.is_slow && polls.is_multiple_of(4) {
+                thread::yield_now();
             }
         }
     }
@@ -245,6 +249,7 @@ impl Workload<Pair> for Writes {
         if self.both_ways {
             return self.run_both_ways(pair, count);
         }
+        let start = Instant::now();
         for index in 1..=count {
             if !pair.leads {
                 self.receive(pair)?;
@@ -260,6 +265,8 @@ impl Workload<Pair> for Writes {
                 self.receive(pair)?;
             }
         }
+        pair.is_slow =
+            self.is_small() && start.elapsed().div_duration_f64(SPIN_TIME) > count as f64;
         Ok(())
     }
 
