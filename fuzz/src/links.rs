@@ -16,7 +16,17 @@ const GRANTED_BYTES: usize = 64;
 
 /// Ring slots and the link's records in them, as a peer on shared memory stores them.
 pub const SLOTS: Decoder = Decoder {
-    samples: || vec![joined(&slots())],
+    samples: || {
+        // One of the peer's trays, and a message in another.
+        let tray = |index: u32, rest: &[u32]| {
+            [(1 << 31) + index]
+                .iter()
+                .chain(rest)
+                .flat_map(|word| word.to_ne_bytes())
+                .collect::<Vec<_>>()
+        };
+        vec![joined(&slots()), joined(&[slot(&[(4, &tray(4, &[])), (5, &tray(7, &[36, 300]))])])]
+    },
     decode: |bytes| {
         let pools = [(); 2].map(|()| Pool::new().unwrap());
         // What the peer's grants may name.
@@ -121,16 +131,18 @@ fn refusal(error: Error) -> Error {
     error
 }
 
-/// Two slots, without their epoch words, that hold a record of each kind.
-fn slots() -> [Vec<u8>; 2] {
-    let slot = |records: &[(u32, &[u8])]| {
-        let record = |&(kind, body): &(u32, &[u8])| {
-            assert!(body.len().is_multiple_of(4));
-            [body, &((body.len() as u32) << 8 | kind).to_ne_bytes()].concat()
-        };
-        let records: Vec<_> = records.iter().rev().flat_map(record).collect();
-        [&records[..], &(records.len() as u32).to_ne_bytes()].concat()
+/// A slot without its epoch word, from each record's kind and body.
+fn slot(records: &[(u32, &[u8])]) -> Vec<u8> {
+    let record = |&(kind, body): &(u32, &[u8])| {
+        assert!(body.len().is_multiple_of(4));
+        [body, &((body.len() as u32) << 8 | kind).to_ne_bytes()].concat()
     };
+    let records: Vec<_> = records.iter().rev().flat_map(record).collect();
+    [&records[..], &(records.len() as u32).to_ne_bytes()].concat()
+}
+
+/// Two slots that hold a record of each kind that all fabrics have.
+fn slots() -> [Vec<u8>; 2] {
     // Grant 0, writable and direct: 64 bytes at offset 128 of an arena of one page.
     let (flags, place) =
         ([0, 0, 1, 1].map(u16::to_ne_bytes), [64, 0, 4096, 128].map(u64::to_ne_bytes));

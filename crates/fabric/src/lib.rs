@@ -45,7 +45,7 @@ pub use connect::{
     Address, Config, Endpoint, Host, Interfaces, Key, Ports, Refusal, Route, VerbsConfig,
 };
 pub use error::Error;
-pub use link::{Access, Grant, Link};
+pub use link::{Access, Grant, Link, TRAY_BYTES};
 pub use memory::{
     Bins, Buffer, Caches, Courier, Distance, Frozen, Loan, Pool, Sink, Source, Stores,
 };

@@ -26,6 +26,20 @@ fn the_cache_of_large_buffers_is_bounded() {
 }
 
 #[test]
+fn long_buffers_start_at_a_huge_page_and_share_none() {
+    let (pool, page) = (Pool::new().unwrap(), rustix::param::page_size());
+    let lens = [300_000, 2 << 20, (2 << 20) + 1, 1, 5_000_011, 4 << 20];
+    let mut buffers = lens.map(|len| pool.zeroed(len).unwrap());
+    for (byte, buffer) in (1..).zip(&mut buffers) {
+        let huge = page * page / 8;
+        assert!(buffer.len() < huge || buffer.as_ptr().addr().is_multiple_of(huge));
+        assert!(buffer.iter().all(|&it| it == 0));
+        buffer.fill(byte);
+    }
+    assert!((1..).zip(buffers).all(|(byte, buffer)| buffer.iter().all(|&it| it == byte)));
+}
+
+#[test]
 fn an_impossible_length_is_refused() {
     for len in [1 << 50, usize::MAX / 2, usize::MAX] {
         assert!(matches!(Pool::new().unwrap().zeroed(len), Err(Error::Memory { .. })));

@@ -3,6 +3,7 @@
 use verbcast_schedule::engine::{Collective, Kind};
 use verbcast_schedule::plan::Rank;
 
+use crate::kernel::copy;
 use crate::method::method;
 use crate::{Element, Operator, fold, id};
 
@@ -33,7 +34,7 @@ pub fn reduce_scatter<T: Element, O: Operator<T>>(len: usize) -> Collective {
 /// Copies each member's input to its share of every output.
 #[inline]
 pub fn allgather<T: Element>(len: usize) -> Collective {
-    let method = &const { method(|_, _, _| true, size_of::<T>(), true) };
+    let method = &const { method(copy, size_of::<T>(), true) };
     Collective { fold: type_id::<T>(), ..Collective::new(Kind::Allgather, len, method) }
 }
 

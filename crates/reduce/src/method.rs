@@ -23,12 +23,12 @@ const RING_BYTES: usize = 128 << 10;
 const LINE_BYTES: usize = 64;
 
 pub(crate) const fn method(kernel: Kernel, element_bytes: usize, commutative: bool) -> Method {
-    Method { small, large, kernel, element_bytes, commutative }
+    Method { small, large, kernel, element_bytes, commutative, has_own_blocks: false }
 }
 
 fn small(planner: &Planner, collective: &Collective, shape: Shape) -> Box<dyn Plan> {
     // Cores are known only within one host, where both plans fold in rank order.
-    let is_crowded = planner.cost.cores.is_some_and(|cores| shape.members > cores);
+    let is_crowded = planner.cost.crowded(shape.members).is_some();
     let extra_bytes = collective.len.next_power_of_two() * shape.members.saturating_sub(2) as usize;
     let has_time = !is_crowded || extra_bytes <= CROWDED_PAIRS_BYTES;
     match collective.kind {

@@ -190,17 +190,19 @@ impl<'a> Route<'a> {
 
 impl Plan for Tree {
     fn next(&self, cursor: &mut u64, step: &mut Step) -> bool {
-        let len = self.table.len() as u64;
+        // The round lies above the entry's index, which spares a division.
+        let shift = usize::BITS - self.table.len().leading_zeros();
         let rounds = self.table.last().map_or(0, |last| last.delay + self.blocks_per_owner);
-        while *cursor < rounds * len {
-            let (round, entry) = (*cursor / len, &self.table[(*cursor % len) as usize]);
+        while *cursor >> shift < rounds {
+            let (round, index) = (*cursor >> shift, *cursor & ((1 << shift) - 1));
             // On a long ring nearly all entries are idle in a round, so those are jumped over.
             let is_over = |entry: &Entry| entry.delay + self.blocks_per_owner <= round;
-            if entry.delay > round {
-                *cursor = (round + 1) * len;
+            let Some(entry) = self.table.get(index as usize).filter(|it| it.delay <= round) else {
+                *cursor = (round + 1) << shift;
                 continue;
-            } else if is_over(entry) {
-                *cursor = round * len + self.table.partition_point(is_over) as u64;
+            };
+            if is_over(entry) {
+                *cursor = round << shift | self.table.partition_point(is_over) as u64;
                 continue;
             }
             *cursor += 1;

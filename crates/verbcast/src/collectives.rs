@@ -1,7 +1,7 @@
 //! How a group's collectives start and end, and the two that fold nothing. All members make the
 //! same calls, in the same order.
 
-use verbcast_schedule::engine::{Collective, Operands};
+use verbcast_schedule::engine::{Collective, Operands, Passage};
 
 use crate::trace::{self, Started};
 use crate::{Buffer, Error, Group, Handle, Rank, SMALL_BYTES};
@@ -66,7 +66,9 @@ impl Group {
     }
 
     /// Every collective starts here. Only a caller that is about to block `spins`.
-    #[inline(always)]
+    ///
+    /// It is long, so a debug build has it once, and not for each element type and operator.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn start(
         &self,
         collective: &Collective,
@@ -150,30 +152,29 @@ impl Group {
         input: &[u8],
         output: &mut [u8],
     ) -> Result<(), Error> {
-        let is_small =
-            || self.scope.progress.with(|engine| engine.is_small(self.id, &{ *collective }));
-        if collective.len > SMALL_BYTES && !is_small() {
-            self.run_on_long_slices(*collective, input, output)?;
-        } else if let Some(ticket) =
-            self.start(collective, Operands::Slices(input, output), true)?
-        {
-            self.run_on_copies(*collective, Some(ticket), input, output)?;
+        let passage = match collective.len {
+            ..=SMALL_BYTES => Passage::Inline,
+            _ => self.scope.progress.with(|engine| engine.passage(self.id, &{ *collective })),
+        };
+        match passage {
+            Passage::Inline => {
+                match self.start(collective, Operands::Slices(input, output), true)? {
+                    None => Ok(()),
+                    queued => self.run_on_copies(*collective, queued, input, output),
+                }
+            }
+            Passage::Borrowed => self.run_on_borrowed(*collective, input, output),
+            Passage::Copied => self.run_on_copies(*collective, None, input, output),
         }
-        Ok(())
     }
 
-    /// No peer may touch a slice. Within a host this thread passes it through the pool block by
-    /// block, and elsewhere whole.
     #[inline(never)]
-    fn run_on_long_slices(
+    fn run_on_borrowed(
         &self,
         collective: Collective,
         input: &[u8],
         output: &mut [u8],
     ) -> Result<(), Error> {
-        if !self.scope.progress.with(|engine| engine.can_borrow(self.id, &collective)) {
-            return self.run_on_copies(collective, None, input, output);
-        }
         if let Some(ticket) = self.start(&collective, Operands::Borrowed(input, output), true)? {
             Handle::running(&self.scope, self.name, ticket, |_| Some(()))
                 .wait_with(|engine, ticket| engine.resume(self.id, ticket, input, output))?;

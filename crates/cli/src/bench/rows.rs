@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use verbcast::plan::Choice;
 use verbcast::{Fabric, Group};
 
 use super::collective::{Barrier, Broadcast};
@@ -52,23 +53,22 @@ pub fn group_row(
     let (schedule, block_bytes) = match work.op {
         op if op.has_forms() || op == Op::Lagged => ("teams".into(), None),
         Op::Multicast => multicast_schedule(group, bytes),
-        Op::Broadcast => broadcast_schedule(group, bytes),
+        Op::Broadcast => columns(group.choice(bytes)),
         _ => ("none".into(), None),
     };
     Ok(Some(Row { schedule, block_bytes, ..row(work, group, bytes, measured)? }))
 }
 
-/// With its block size.
-fn broadcast_schedule(group: &Group, bytes: usize) -> (String, Option<usize>) {
-    let choice = group.choice(bytes);
-    (choice.schedule.to_string(), Some(choice.block_bytes))
+/// The columns for a schedule and its block size.
+fn columns(Choice { schedule, block_bytes }: Choice) -> (String, Option<usize>) {
+    (schedule.to_string(), Some(block_bytes))
 }
 
 pub fn multicast_schedule(group: &Group, bytes: usize) -> (String, Option<usize>) {
     match group.multicast_choice(bytes) {
         // The sender posts a small message to each receiver itself.
         None => ("sequential".into(), None),
-        Some(choice) => (choice.schedule.to_string(), Some(choice.block_bytes)),
+        Some(choice) => columns(choice),
     }
 }
 

@@ -36,9 +36,12 @@ impl Link {
     }
 
     /// Ends a grant from the peer, after all writes made so far. An unknown grant is ignored.
+    /// A [tray](Self::tray) stays at this end, and counts as empty.
     pub fn release(&mut self, grant: Grant) {
         if self.ends.grants.remove(grant).is_some() {
             self.tell(kind::RELEASE, bytemuck::bytes_of(&grant));
+        } else {
+            self.trays.put_back(grant);
         }
     }
 
@@ -70,13 +73,22 @@ impl Link {
     /// A range of the peer's granted memory itself, for reading. Only shared memory has this.
     #[inline]
     pub fn map(&self, grant: Grant, range: Range<usize>) -> Option<Source<'_>> {
-        Some(self.ends.grants.get(grant)?.view(range)?.source())
+        Some(self.view(grant, range, Access::Read)?.source())
     }
 
     /// Like [`map`](Self::map), for a grant that allows writing.
     #[inline]
     pub fn map_mut(&self, grant: Grant, range: Range<usize>) -> Option<Sink<'_>> {
-        self.ends.grants.get(grant).filter(|granted| granted.terms.writable != 0)?.view(range)
+        self.view(grant, range, Access::Write)
+    }
+
+    #[inline(always)]
+    fn view(&self, grant: Grant, range: Range<usize>, access: Access) -> Option<Sink<'_>> {
+        match self.ends.grants.get(grant) {
+            Some(granted) if access == Access::Write && granted.terms.writable == 0 => None,
+            Some(granted) => granted.view(range),
+            None => self.trays.view(grant)?.slice(range),
+        }
     }
 
     /// Writes `range` of `from` at `offset` of the peer's grant. The peer learns of it from the

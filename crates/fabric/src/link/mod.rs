@@ -4,6 +4,7 @@ mod gauge;
 mod grants;
 mod lending;
 mod outbox;
+mod trays;
 
 use std::any::Any;
 use std::fmt;
@@ -13,6 +14,8 @@ use grants::Granted;
 pub use grants::{Access, Grant};
 pub(crate) use grants::{Grants, Location, Terms};
 use outbox::{Outbox, Piece, kind};
+pub use trays::TRAY_BYTES;
+pub(crate) use trays::Trays;
 
 use crate::memory::{Caches, Courier, Sink, Source, Stores};
 use crate::ring::{MAX_MAPPED_MESSAGE, MAX_MESSAGE, Next, Reader, Want, Writer};
@@ -21,6 +24,9 @@ use crate::{Error, Fabric, Route, Speed};
 
 /// From this length on, it matters which cache lines a payload takes, and how they are stored.
 const LONG_BYTES: usize = 1024;
+/// From this length on it goes in a tray, if there is one.
+const TRAYED_BYTES: usize = 256;
+const MALFORMED: Error = Error::Protocol("a record is malformed");
 
 /// One end of a connection between two nodes.
 ///
@@ -35,6 +41,9 @@ pub struct Link {
     pub(crate) ends: Ends,
     failure: Option<Error>,
     maps: bool,
+    pub(crate) trays: Trays,
+    /// The tray of the message that has been peeked at, if it has one.
+    peeked_tray: Option<Grant>,
     courier: Courier,
     /// How much of the ring long messages may spread over.
     lap_bytes: usize,
@@ -64,6 +73,8 @@ impl Link {
             route,
             ends,
             maps,
+            trays: Trays::default(),
+            peeked_tray: None,
             courier: Courier::default(),
             lap_bytes: 0,
             failure: None,
@@ -129,7 +140,8 @@ impl Link {
         fill: impl FnOnce(&mut [u8]),
         payload: Source<'_>,
     ) {
-        if payload.len() >= LONG_BYTES && self.maps && !self.has_backlog() {
+        let is_long = || payload.len() >= LONG_BYTES || self.tray(0).is_some();
+        if payload.len() >= TRAYED_BYTES && self.maps && !self.has_backlog() && is_long() {
             return self.send_long(header_len, fill, payload);
         }
         let (header, place) = self.reserve(header_len + payload.len()).split_at_mut(header_len);
@@ -141,6 +153,10 @@ impl Link {
     fn send_long(&mut self, header_len: usize, fill: impl FnOnce(&mut [u8]), payload: Source<'_>) {
         let len = header_len + payload.len();
         assert!(len <= self.max_message());
+        if let Some(tray) = self.tray(0) {
+            self.send_in_tray(tray, header_len, fill, payload);
+            return self.flush();
+        }
         let (begun, stores) = (self.courier.begin(), self.courier.stores());
         // Streaming needs no lap, but a trial of the cache must not be the first to touch its pages.
         self.ends.outbox.writer.start_long(len, self.lap_bytes);
@@ -189,6 +205,7 @@ impl Link {
             match self.ends.reader.peek() {
                 Next::Nothing => return None,
                 Next::Record(kind::MESSAGE) => return Some(self.ends.reader.bytes()),
+                Next::Record(kind::LAID) => return self.peek_in_tray(),
                 other if self.absorb(other) => {}
                 _ => return None,
             }
@@ -199,6 +216,9 @@ impl Link {
     #[inline(always)]
     pub fn consume(&mut self) {
         self.ends.reader.consume();
+        if let Some(tray) = self.peeked_tray {
+            self.keep_tray(tray);
+        }
         if self.ends.reader.owes_credit() {
             self.flush();
         }
@@ -215,7 +235,6 @@ impl Link {
     }
 
     fn apply(&mut self, kind: u8) -> Result<(), Error> {
-        const MALFORMED: Error = Error::Protocol("a record is malformed");
         let Ends { reader, grants, .. } = &mut self.ends;
         let bytes = reader.bytes();
         match kind {
@@ -234,6 +253,10 @@ impl Link {
                 grants
                     .target(piece.grant, piece.offset, bytes.len() as u64)?
                     .copy_from(bytes.into());
+            }
+            kind::TRAY => {
+                let tray = bytemuck::try_pod_read_unaligned(bytes).or(Err(MALFORMED))?;
+                self.trays.receive(tray).ok_or(MALFORMED)?;
             }
             _ => return Err(MALFORMED),
         }

@@ -19,6 +19,10 @@ pub(super) mod kind {
     pub const RELEASE: u8 = 2;
     /// A [`Piece`](super::Piece) and its bytes.
     pub const PIECE: u8 = 3;
+    /// A tray, which is the receiver's from now on.
+    pub const TRAY: u8 = 4;
+    /// Where in such a tray a message lies.
+    pub const LAID: u8 = 5;
 }
 
 /// Where a part of a staged write goes. Writes are staged through the ring when either end's
@@ -31,20 +35,30 @@ pub(super) struct Piece {
 }
 
 const PIECE_BYTES: usize = MAX_MESSAGE - size_of::<Piece>();
+/// A backlog that has grown past this gives its memory back once it is empty. One group's credit takes less.
+const KEPT_BYTES: usize = 1 << 20;
 
 enum Queued {
-    Record(u8, Vec<u8>),
-    Staged { from: Hold, range: Range<usize>, to: Piece },
+    /// Its kind and length.
+    Record(u8, usize),
+    Staged {
+        from: Hold,
+        range: Range<usize>,
+        to: Piece,
+    },
 }
 
 pub(crate) struct Outbox {
     pub(crate) writer: Writer,
     backlog: VecDeque<Queued>,
+    /// The bytes of its records, from `first` on.
+    bytes: Vec<u8>,
+    first: usize,
 }
 
 impl Outbox {
     pub(super) fn new(writer: Writer) -> Self {
-        Self { writer, backlog: VecDeque::new() }
+        Self { writer, backlog: VecDeque::new(), bytes: Vec::new(), first: 0 }
     }
 
     #[inline]
@@ -62,13 +76,15 @@ impl Outbox {
         }
     }
 
-    #[cold]
+    #[inline(never)]
     fn queue(&mut self, kind: u8, len: usize) -> &mut [u8] {
-        self.backlog.push_back(Queued::Record(kind, vec![0; len]));
-        match self.backlog.back_mut() {
-            Some(Queued::Record(_, bytes)) => bytes,
-            _ => unreachable!("a record was just queued"),
+        if self.first > self.bytes.len() / 2 {
+            self.bytes.drain(..std::mem::take(&mut self.first));
         }
+        self.backlog.push_back(Queued::Record(kind, len));
+        let start = self.bytes.len();
+        self.bytes.resize(start + len, 0);
+        &mut self.bytes[start..]
     }
 
     pub(super) fn stage(&mut self, from: Hold, range: Range<usize>, to: Piece) {
@@ -80,8 +96,9 @@ impl Outbox {
         let mut moved = false;
         while let Some(queued) = self.backlog.front_mut() {
             let finished = match queued {
-                Queued::Record(kind, bytes) if self.writer.make_room(bytes.len()) => {
-                    self.writer.push(*kind, bytes.len()).copy_from_slice(bytes);
+                &mut Queued::Record(kind, len) if self.writer.make_room(len) => {
+                    self.writer.push(kind, len).copy_from_slice(&self.bytes[self.first..][..len]);
+                    self.first += len;
                     true
                 }
                 Queued::Staged { from, range, to } if self.writer.make_room(MAX_MESSAGE) => {
@@ -102,6 +119,37 @@ impl Outbox {
             }
             moved = true;
         }
+        if self.backlog.is_empty() && self.bytes.capacity() > KEPT_BYTES {
+            (self.backlog, self.bytes, self.first) = Default::default();
+        }
         moved
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::Pool;
+    use crate::sim::Sim;
+
+    #[test]
+    fn a_backlog_reuses_its_memory_and_keeps_little_once_it_is_empty() {
+        let pool = Pool::new().unwrap();
+        let (mut near, mut far) = Sim::shared_memory_link(&pool, &pool).unwrap();
+        let (mut numbers, mut expected) = (0u32.., 0u32..);
+        for (ahead, rounds, most_bytes) in [(100, 2000, 1 << 20), (1000, 0, 16 << 20)] {
+            for round in 0..ahead + rounds + ahead {
+                if round < ahead + rounds {
+                    near.send(&numbers.next().unwrap().to_ne_bytes().repeat(2000)).unwrap();
+                }
+                near.poll();
+                assert!(near.ends.outbox.bytes.len() <= most_bytes);
+                if round >= ahead {
+                    let message = expected.next().unwrap().to_ne_bytes().repeat(2000);
+                    assert!(far.peek().unwrap() == message);
+                    far.consume();
+                }
+            }
+            assert!(near.ends.outbox.bytes.capacity() <= super::KEPT_BYTES);
+        }
     }
 }

@@ -35,13 +35,13 @@ pub enum Distance {
 /// Chooses the stores for work that is done again and again, in *runs*, by timing a few of those.
 #[derive(Debug)]
 pub struct Courier {
-    best: Stores,
+    /// Streaming is best if there is one.
     distance: Option<Distance>,
     /// Counts the runs since the last trial began.
     run: u32,
     rest: u32,
     spent: Spent,
-    /// The least time for a byte in this trial, with `best` and with the other kind.
+    /// The least time for a byte in this trial, with the best kind and with the other.
     least: [f64; 2],
     /// That of streaming when it last lost. It hardly depends on where the cores are.
     streamed_s: f64,
@@ -60,7 +60,6 @@ impl Default for Courier {
     fn default() -> Self {
         let least = [f64::INFINITY; 2];
         Self {
-            best: Stores::Cached,
             distance: None,
             run: 0,
             rest: REST[0],
@@ -75,11 +74,16 @@ impl Courier {
     /// The stores for this run.
     #[inline]
     pub fn stores(&self) -> Stores {
-        match (self.run / SAMPLES, self.best) {
+        match (self.run / SAMPLES, self.best()) {
             (1, Stores::Cached) => Stores::Streaming,
             (1, _) => Stores::Cached,
             (_, best) => best,
         }
+    }
+
+    #[inline]
+    fn best(&self) -> Stores {
+        self.distance.map_or(Stores::Cached, |_| Stores::Streaming)
     }
 
     /// What the last trial has shown.
@@ -129,13 +133,13 @@ impl Courier {
         self.run += 1;
         let [best, other] = self.least;
         let may_lose = best > self.streamed_s.max(BYTE_S + reading_s) && bytes != 0;
-        if self.run == SAMPLES && self.best == Stores::Cached && !may_lose {
+        if self.run == SAMPLES && self.distance.is_none() && !may_lose {
             self.streamed_s *= TRUST;
         } else if self.run < 2 * SAMPLES {
             return;
         } else {
             let [cached_s, streamed_s] =
-                if self.best == Stores::Cached { [best, other] } else { [other, best] };
+                if self.distance.is_none() { [best, other] } else { [other, best] };
             self.conclude(cached_s, streamed_s);
         }
         (self.run, self.least) = (2 * SAMPLES, [f64::INFINITY; 2]);
@@ -146,7 +150,6 @@ impl Courier {
         let distance = (streamed_s < cached_s).then_some(distance);
         let is_confirmed = distance.is_some() && distance == self.distance;
         self.rest = if is_confirmed { REST[1].min(4 * self.rest) } else { REST[0] };
-        self.best = distance.map_or(Stores::Cached, |_| Stores::Streaming);
         // A time that was measured while the thread was stopped must not last.
         (self.distance, self.streamed_s) = (distance, streamed_s.min(2.0 * cached_s));
     }

@@ -80,7 +80,7 @@ impl Pool {
         ((system.totalram + system.totalswap) as usize).saturating_mul(system.mem_unit as usize)
     }
 
-    /// A buffer of zeros, with its pages faulted in.
+    /// A buffer of zeros, with its pages faulted in. Those are huge, as far as they fit and Linux has any.
     pub fn zeroed(&self, len: usize) -> Result<Buffer, Error> {
         let (mut buffer, reused) = self.take(len, true)?;
         if reused {
@@ -201,7 +201,7 @@ impl Pool {
             return Err(io::Error::other(format!("this machine has {total} bytes")));
         }
         let mut state = self.0.state.lock();
-        let offset = state.file_len;
+        let offset = state.file_len.next_multiple_of(super::mapping::alignment(len) as u64);
         let end = offset + len.next_multiple_of(rustix::param::page_size()) as u64;
         super::mapping::grow(&self.0.file, end)?;
         state.file_len = end;

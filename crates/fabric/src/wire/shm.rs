@@ -1,6 +1,6 @@
 //! Shared memory: each end stores straight into the other's ring, and maps the other's pool.
 //!
-//! A Unix socket passes the two files at the start. After that it carries only wake-ups, and its
+//! A Unix socket passes the files at the start. After that it carries only wake-ups, and its
 //! end of file says that the peer will never touch this end's memory again.
 
 use std::collections::VecDeque;
@@ -18,7 +18,7 @@ use rustix::net::{
 
 use super::{Put, Wire};
 use crate::connect::{Poller, Signal, drain_socket};
-use crate::link::{Ends, Location, Terms};
+use crate::link::{Ends, Location, Terms, Trays};
 use crate::memory::{Hold, Mapping};
 use crate::ring::{Reader, Ring, Want, Writer, announce_sleep, must_wake};
 use crate::{Error, Fabric, Link, MAX_MAPPED_MESSAGE, Pool, Speed};
@@ -40,26 +40,28 @@ struct Shm {
 pub(crate) struct Offered {
     socket: UnixStream,
     ring: Ring,
+    trays: OwnedFd,
     pool: Pool,
 }
 
 impl Offered {
     pub(crate) fn new(socket: UnixStream, pool: &Pool) -> Result<Self, Error> {
         let (ring, ring_file) = Ring::create(SLOTS, MAX_MAPPED_MESSAGE)?;
-        let files = [ring_file.as_fd(), pool.file().as_fd()];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let trays = Trays::file()?;
+        let files = [ring_file.as_fd(), trays.as_fd(), pool.file().as_fd()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files));
         let send =
             || net::sendmsg(&socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL);
         rustix::io::retry_on_intr(send).map_err(Error::on_socket)?;
-        Ok(Self { socket, ring, pool: pool.clone() })
+        Ok(Self { socket, ring, trays, pool: pool.clone() })
     }
 
     /// Takes the peer's files. Without a poller, the socket is read at every poll.
     pub(crate) fn finish(self, poller: Option<&Arc<Poller>>) -> Result<Link, Error> {
-        let Self { socket, ring, pool } = self;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let Self { socket, ring, trays, pool } = self;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let receive = || {
             net::recvmsg(
@@ -76,8 +78,8 @@ impl Offered {
             Some(RecvAncillaryMessage::ScmRights(files)) => files.collect(),
             _ => Vec::new(),
         };
-        let [peer_ring, peer_pool] =
-            <[OwnedFd; 2]>::try_from(files).map_err(|_| Error::System {
+        let [peer_ring, peer_trays, peer_pool] =
+            <[OwnedFd; 3]>::try_from(files).map_err(|_| Error::System {
                 action: "receive the peer's memory".into(),
                 reason: "too many open files; raise `ulimit -n`".into(),
             })?;
@@ -88,7 +90,9 @@ impl Offered {
         };
         let socket = Arc::new(socket);
         let wire = Shm { socket, signal, pool, peer_pool, mappings: VecDeque::new() };
-        Ok(Link::new(wire, writer, Reader::in_place(ring)))
+        let mut link = Link::new(wire, writer, Reader::in_place(ring));
+        link.trays = Trays::new(trays, peer_trays)?;
+        Ok(link)
     }
 }
 

@@ -51,22 +51,25 @@ pub fn long_messages_arrive_whole_wherever_they_lie(rig: &mut Rig) {
     rig.link(0).set_links(1);
     // Bursts that wrap the ring at every slot, and two that overflow it.
     for burst in (1..20).chain([70, 70]) {
-        let mut sent = Vec::new();
+        // Now and then trays go back.
+        let (mut sent, end) = (Vec::new(), usize::from(burst % 3 == 2));
         for _ in 0..burst {
             let any = rig.random.usize(..=most);
             let len = [most, most / 2, 1024, 4096 + 28, any, any >> 5][rig.random.usize(..6)];
             let (message, split) = (rig.bytes(len), rig.random.usize(..=len.min(40)));
             let (header, payload) = message.split_at(split);
             match rig.random.u32(..4) {
-                0 if len <= MAX_MESSAGE => rig.link(0).send(&message).unwrap(),
-                _ => rig.link(0).send_parts(split, |it| it.copy_from_slice(header), payload.into()),
+                0 if len <= MAX_MESSAGE => rig.link(end).send(&message).unwrap(),
+                _ => {
+                    rig.link(end).send_parts(split, |it| it.copy_from_slice(header), payload.into())
+                }
             }
             if rig.random.bool() {
-                rig.link(0).flush();
+                rig.link(end).flush();
             }
             sent.push(message);
         }
-        sent.iter().for_each(|message| assert!(rig.receive(1) == *message));
+        sent.iter().for_each(|message| assert!(rig.receive(1 - end) == *message));
     }
 }
 
@@ -172,6 +175,7 @@ pub fn only_shared_memory_maps(rig: &mut Rig) {
     let mut seen = [0; 4];
     let mapped = rig.link(0).map(grant, 1..5).map(|view| Sink::from(&mut seen[..]).copy_from(view));
     assert_eq!(mapped.map(|()| seen), shared.then_some(*b"4567"));
+    assert_eq!(rig.link(0).tray(1).is_some(), shared);
 }
 
 pub fn a_dead_peer_is_reported_and_memory_comes_back(rig: &mut Rig) {

@@ -1,5 +1,5 @@
 //! Instruction sets: which the processor has, the fold compiled for each, and what
-//! the compiler cannot do by itself: streaming stores, and converting `f16`.
+//! the compiler cannot do by itself: streaming stores, converting `f16`, and the extremes of floats.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64 as x86;
@@ -53,7 +53,41 @@ macro_rules! compile_for {
 compile_for!(Avx2, fold_avx2, has_avx2: "avx2", "f16c");
 compile_for!(Avx512, fold_avx512, has_avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl");
 
+/// What AVX-512's range instruction is to pick. Either takes -0 to be less than +0.
+pub(crate) const LEAST: i32 = 0b0100;
+pub(crate) const GREATEST: i32 = 0b0101;
+
+/// Defines `$name`, which picks among the `$t`s of two lines as `apply` does.
+macro_rules! extreme_of {
+    ($name:ident, $t:ty: $range:ident, $compare:ident, $blend:ident, $splat:ident) => {
+        #[inline(always)]
+        pub(crate) fn $name<const PICK: i32>(
+            self,
+            a: Line,
+            b: Line,
+            apply: impl Fn($t, $t) -> $t,
+        ) -> Line {
+            match self.0 {
+                // SAFETY: the level includes AVX-512F and DQ.
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx512 => unsafe {
+                    let nans = x86::$compare::<{ x86::_CMP_UNORD_Q }>(cast(a), cast(b));
+                    cast(x86::$blend(
+                        nans,
+                        x86::$range::<PICK>(cast(a), cast(b)),
+                        x86::$splat(<$t>::NAN),
+                    ))
+                },
+                _ => a.zip(b, apply),
+            }
+        }
+    };
+}
+
 impl Isa {
+    extreme_of!(extreme_f32, f32: _mm512_range_ps, _mm512_cmp_ps_mask, _mm512_mask_blend_ps, _mm512_set1_ps);
+    extreme_of!(extreme_f64, f64: _mm512_range_pd, _mm512_cmp_pd_mask, _mm512_mask_blend_pd, _mm512_set1_pd);
+
     /// All that this processor has, from the widest down.
     #[inline]
     pub(super) fn all() -> impl Iterator<Item = Self> {

@@ -10,10 +10,11 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub use isa::Isa;
+pub(crate) use isa::{GREATEST, LEAST};
 pub use line::Line;
 use verbcast_fabric::{Caches, Sink, Source, Stores};
 
-use crate::{Element, Operator};
+use crate::{Element, Operator, Or};
 
 const LINE_BYTES: usize = size_of::<Line>();
 /// How far ahead a fold from memory asks for lines. The processor's own guesses stop at each page.
@@ -22,7 +23,7 @@ const AHEAD_BYTES: usize = 2048;
 /// The [`Kernel`](verbcast_schedule::engine::Kernel) of `O` on `T`. Views need no alignment.
 ///
 /// # Panics
-/// Unless there are two sources and a sink or more, all of one length, which is whole elements.
+/// Unless there are a source and a sink or more, all of one length, which is whole elements.
 pub fn fold<T: Element, O: Operator<T>>(
     sources: &[Source<'_>],
     sinks: &[Sink<'_>],
@@ -35,8 +36,14 @@ pub fn fold<T: Element, O: Operator<T>>(
             // SAFETY: every view has `len` bytes, which are whole elements.
             guard::<T, O>(|| unsafe { fold_elements::<T, O>(&[a, b], &[x], 0..len) })
         }
+        ([_], _) => copy(sources, sinks, stores),
         _ => fold_any::<T, O>(sources, sinks, stores, Isa::best()),
     }
+}
+
+/// The kernel of a call that folds nothing. It too stores to all sinks in one pass.
+pub(crate) fn copy(sources: &[Source<'_>], sinks: &[Sink<'_>], stores: Stores) -> bool {
+    fold_any::<u8, Or>(&[sources[0]; 2], sinks, stores, Isa::best())
 }
 
 /// Folds whole lines in vectors, and the elements before and after them one by one.
@@ -132,7 +139,7 @@ unsafe fn fold_elements<T: Element, O: Operator<T>>(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        sweep(sources, sinks, range, false, O::apply, |to, it, _| {
+        sweep(sources, split(sinks), range, false, O::apply, |to, it, _| {
             to.cast::<T>().write_unaligned(it)
         })
     }
@@ -174,10 +181,15 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
     // SAFETY: the caller's promise. The commonest counts get a loop with no others inside it.
     unsafe {
         match (sources, sinks) {
-            (&[a, b], &[x]) => sweep_lines!(&[a, b], &[x]),
-            _ => sweep_lines!(sources, sinks),
+            (&[a, b], &[x] | &[x, _]) => sweep_lines!(&[a, b], (x, sinks.get(1).copied())),
+            _ => sweep_lines!(sources, split(sinks)),
         }
     }
+}
+
+#[inline(always)]
+fn split<'a>(sinks: &[Sink<'a>]) -> (Sink<'a>, impl Iterator<Item = Sink<'a>> + Clone) {
+    (sinks[0], sinks[1..].iter().copied())
 }
 
 /// Folds `range` in units of `U`. All loads of a unit precede its stores, so a sink may be a source.
@@ -189,17 +201,16 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
 /// # Safety
 /// `range` is whole units, and lies within every view.
 #[inline(always)]
-unsafe fn sweep<U: bytemuck::Pod>(
+unsafe fn sweep<'a, U: bytemuck::Pod>(
     sources: &[Source<'_>],
-    sinks: &[Sink<'_>],
+    (sink, more_sinks): (Sink<'a>, impl IntoIterator<Item = Sink<'a>> + Clone),
     range: Range<usize>,
     is_from_memory: bool,
     apply: impl Fn(U, U) -> U,
     store: impl Fn(*mut u8, U, bool),
 ) {
-    let (&[first, second, ref more_sources @ ..], &[sink, ref more_sinks @ ..]) = (sources, sinks)
-    else {
-        panic!("a fold needs two sources and a sink")
+    let &[first, second, ref more_sources @ ..] = sources else {
+        panic!("a fold needs two sources")
     };
     let mut at = range.start;
     while at < range.end {
@@ -216,7 +227,7 @@ unsafe fn sweep<U: bytemuck::Pod>(
             value = apply(value, load(source));
         }
         store(sink.as_ptr().wrapping_add(at), value, true);
-        for sink in more_sinks {
+        for sink in more_sinks.clone() {
             black_box(());
             store(sink.as_ptr().wrapping_add(at), value, false);
         }

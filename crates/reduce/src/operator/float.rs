@@ -7,7 +7,8 @@ use std::ops::{Add, Mul};
 
 use half::{bf16, f16};
 
-use crate::kernel::{Isa, Line};
+use crate::Operator;
+use crate::kernel::{GREATEST, Isa, LEAST, Line};
 
 macro_rules! canonical {
     ($t:ty, $value:expr) => {{
@@ -28,15 +29,21 @@ macro_rules! extreme {
 }
 
 macro_rules! floats {
-    ($($t:ty),*) => {$(
+    ($($t:ty: $extreme:ident),*) => {$(
         built_in!(Sum for $t, $t, -0.0, |left, right| canonical!($t, left + right));
         built_in!(Product for $t, $t, 1.0, |left, right| canonical!($t, left * right));
-        built_in!(Min for $t, $t, <$t>::INFINITY, |left, right| extreme!($t, left < right, |));
-        built_in!(Max for $t, $t, <$t>::NEG_INFINITY, |left, right| extreme!($t, left > right, &));
+        built_in!(
+            Min for $t, $t, <$t>::INFINITY, |left, right| extreme!($t, left < right, |),
+            |a, b, isa| isa.$extreme::<LEAST>(a, b, <Self as Operator<$t>>::apply)
+        );
+        built_in!(
+            Max for $t, $t, <$t>::NEG_INFINITY, |left, right| extreme!($t, left > right, &),
+            |a, b, isa| isa.$extreme::<GREATEST>(a, b, <Self as Operator<$t>>::apply)
+        );
     )*};
 }
 
-floats!(f32, f64);
+floats!(f32: extreme_f32, f64: extreme_f64);
 
 /// The 16-bit floats compute in `f32`. That has over twice their precision, so rounding twice gives
 /// what rounding once would.

@@ -157,18 +157,30 @@ pub fn id<T: Element, O: Operator<T>>() -> u32 {
 
 const FNV_BASIS: u32 = 0x811c_9dc5;
 
+#[inline(always)]
+const fn mix(state: u32, byte: u8) -> u32 {
+    (state ^ byte as u32).wrapping_mul(0x0100_0193)
+}
+
 /// FNV-1a, which can run at compile time.
 const fn hash(mut state: u32, mut bytes: &[u8]) -> u32 {
     while let [byte, rest @ ..] = bytes {
-        (state, bytes) = ((state ^ *byte as u32).wrapping_mul(0x0100_0193), rest);
+        (state, bytes) = (mix(state, *byte), rest);
     }
     state
 }
 
 /// Hashes `a::Pair<b::c::Point, u8>` as `Pair<Point, u8>`.
-fn hash_without_paths(state: u32, name: &str) -> u32 {
-    name.as_bytes()
-        .split_inclusive(|byte| b":<>[]();, ".contains(byte))
-        .filter(|word| !word.ends_with(b":"))
-        .fold(state, hash)
+///
+/// The name is a constant, and in this form the compiler works the hash out.
+#[inline(always)]
+fn hash_without_paths(mut state: u32, name: &str) -> u32 {
+    let mut before_word = state;
+    for &byte in name.as_bytes() {
+        state = if byte == b':' { before_word } else { mix(state, byte) };
+        if matches!(byte, b'<' | b'>' | b'[' | b']' | b'(' | b')' | b';' | b',' | b' ') {
+            before_word = state;
+        }
+    }
+    state
 }

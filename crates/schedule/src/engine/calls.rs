@@ -10,6 +10,17 @@ use super::{
 /// How many turns a caller that stays may make.
 const MOST_TURNS: usize = 32;
 
+/// How a collective gets at slices, which no peer may touch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Passage {
+    /// It runs inline on [`Operands::Slices`], unless it stalls.
+    Inline,
+    /// It passes [`Operands::Borrowed`] on block by block.
+    Borrowed,
+    /// It needs whole copies in the pool, which are best made outside the engine.
+    Copied,
+}
+
 impl Engine {
     /// Starts a collective. A small one runs inline, and so does one of up to 1 MiB within a host,
     /// looking at the links up to `spins` times before it is queued. Returns `None` if it is
@@ -32,6 +43,7 @@ impl Engine {
         group.check_running()?;
         let lens = [input.len(), output.len()];
         collective.admit(roster.rank, roster.len(), lens, &roster.planner.tuning)?;
+        let spins = spins.min(roster.most_spins);
         let (peers, resources) = (&mut self.peers, &mut self.resources);
         match group.collectives.start(
             collective,
@@ -97,21 +109,22 @@ impl Engine {
         None
     }
 
-    /// Whether a collective runs inline on [slices](Operands::Slices), unless it stalls.
-    pub fn is_small(&mut self, id: GroupId, collective: &Collective) -> bool {
-        find_group(&mut self.groups, id).is_some_and(|it| collective.is_small(&it.roster.planner))
-    }
-
-    /// Whether a large collective gains by [borrowed](Operands::Borrowed) operands. That takes links
-    /// that map. A root with several receivers does better to copy its vector once for all of them.
-    /// A logged group never borrows, since it may have to run a call again.
-    pub fn can_borrow(&mut self, id: GroupId, collective: &Collective) -> bool {
-        find_group(&mut self.groups, id).is_some_and(|Group { roster, .. }| {
-            let feeds_many = collective.starts_full(roster.rank) && roster.len() > 2;
-            let is_planned =
-                !collective.is_small(&roster.planner) && collective.kind != Kind::Exchange;
-            roster.planner.is_in_memory() && is_planned && !feeds_many
-        })
+    /// How a collective is best given the caller's slices.
+    pub fn passage(&mut self, id: GroupId, collective: &Collective) -> Passage {
+        // A logged group is not found. It never borrows, since it may have to run a call again.
+        let Some(Group { roster, .. }) = find_group(&mut self.groups, id) else {
+            return Passage::Copied;
+        };
+        // A root with several receivers does better to copy its vector once for all of them.
+        let feeds_many = collective.starts_full(roster.rank) && roster.len() > 2;
+        if collective.is_small(&roster.planner) {
+            Passage::Inline
+        } else if roster.planner.is_in_memory() && collective.kind != Kind::Exchange && !feeds_many
+        {
+            Passage::Borrowed
+        } else {
+            Passage::Copied
+        }
     }
 
     /// Moves the collective of `ticket` on, with the operands that it borrows. Its waker is woken

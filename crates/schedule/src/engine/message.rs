@@ -115,7 +115,7 @@ fixed! {
         via: u32,
         /// Its length, for the statistics.
         bytes: u32,
-        /// The parcel that holds it, if it is to be copied from one.
+        /// The parcel or tray that holds it, if any does.
         parcel: Grant,
     }
     /// A staged partial has been folded, so its place is free.

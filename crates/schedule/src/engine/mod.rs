@@ -29,6 +29,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+pub use calls::Passage;
 pub use collective::{Collective, Kernel, Kind, Label, Method, Operands};
 pub use error::{Cause, Error, check_rank};
 use group::{Group, Turn};

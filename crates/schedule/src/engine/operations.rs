@@ -74,6 +74,7 @@ impl Engine {
                 own: Vec::new(),
             },
             spares: Default::default(),
+            most_spins: u32::MAX,
             joining: Some(self.resources.settings.join_timeout),
             surveyed: false,
             recovers: false,

@@ -32,6 +32,7 @@ const OWN: Method = Method {
         let layout = plan.0.layout;
         (Box::new(plan), layout)
     },
+    has_own_blocks: true,
     ..BROADCAST
 };
 

@@ -52,6 +52,8 @@ pub(super) struct Peers {
     by_address: HashMap<Address, usize>,
     /// Those with a link.
     pub(super) linked: Vec<usize>,
+    /// How many of them the links have been told of.
+    counted: usize,
     unflushed: Vec<usize>,
     pub(super) dials: Vec<Dial>,
 }
@@ -111,8 +113,11 @@ impl Peers {
     }
 
     fn count_links(&mut self) {
-        for &peer in &self.linked {
-            self.all[peer].link.iter_mut().for_each(|link| link.set_links(self.linked.len()));
+        let links = self.linked.len().next_power_of_two();
+        // The others are told only when the count has doubled or halved.
+        let has_changed = std::mem::replace(&mut self.counted, links) != links;
+        for &peer in self.linked.iter().rev().take(if has_changed { links } else { 1 }) {
+            self.all[peer].link.iter_mut().for_each(|link| link.set_links(links));
         }
     }
 

@@ -9,7 +9,7 @@ use super::{Kind, OwnPlan, SMALL_BYTES, Settings, Tuning};
 use crate::plan::{Choice, Cost, Hosts, Plan, Schedule, Shape, overlay};
 
 /// The longest small collective among members that map each other's memory.
-pub(super) const SMALL_IN_MEMORY_BYTES: usize = 32 << 10;
+const SMALL_IN_MEMORY_BYTES: usize = 32 << 10;
 /// One member may have to send it to all others, and these copies may have so much in all. Where
 /// it may also have to fold all of their vectors, it is half as much.
 const SMALL_COPIES_BYTES: usize = 128 << 10;
@@ -39,12 +39,16 @@ impl Planner {
     /// takes a group of one team, in which the small and the large plans fold in the same order.
     #[inline]
     pub fn is_small(&self, kind: Kind, len: usize) -> bool {
+        len <= SMALL_BYTES || len <= self.longest_small(kind)
+    }
+
+    pub(super) fn longest_small(&self, kind: Kind) -> usize {
+        if !self.is_in_memory() || self.tuning.block_bytes.is_some() {
+            return SMALL_BYTES;
+        }
         let passes = 1 + usize::from(kind == Kind::Allreduce);
-        len <= SMALL_BYTES
-            || (len <= SMALL_IN_MEMORY_BYTES
-                && self.is_in_memory()
-                && self.tuning.block_bytes.is_none()
-                && passes * len * (self.hosts.members()[0].len() - 1) <= SMALL_COPIES_BYTES)
+        let copies = passes * (self.hosts.members()[0].len() - 1);
+        (SMALL_COPIES_BYTES / copies.max(1)).clamp(SMALL_BYTES, SMALL_IN_MEMORY_BYTES)
     }
 
     /// How `len` bytes are broadcast or multicast in blocks.

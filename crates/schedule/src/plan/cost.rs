@@ -60,6 +60,11 @@ impl Cost {
         Self { block_s: latency.as_secs_f64(), byte_s: 1.0 / bytes_per_s, ..Self::default() }
     }
 
+    /// The cores, if there are fewer than `members`.
+    pub fn crowded(&self, members: u32) -> Option<u32> {
+        self.cores.filter(|&cores| members > cores)
+    }
+
     /// The time that `len` bytes take to reach all `members`.
     pub fn predict(&self, choice: Choice, members: u32, len: usize) -> Prediction {
         let Choice { schedule, block_bytes } = choice;
@@ -88,8 +93,7 @@ impl Cost {
         let waits = f64::from(hops) * self.hop_s;
         // Where members share cores, all of their work takes its turn, and so does each wait.
         let work = f64::from(others) * (blocks as f64 * step + edges as f64 * 2.0 * self.hop_s);
-        let crowded = self.cores.filter(|&cores| members > cores);
-        let shared = crowded.map_or(0.0, |cores| work / f64::from(cores) + waits);
+        let shared = self.crowded(members).map_or(0.0, |cores| work / f64::from(cores) + waits);
         Prediction {
             alone_s: shared.max(alone + waits + queued),
             back_to_back_s: shared.max(busy + self.hop_s + queued),
@@ -109,7 +113,7 @@ impl Cost {
         // Within a host the two ends share the work, and no more runs at once than there are cores.
         // Receivers that fetch keep all of those busy as it is.
         let fill = match self.cores {
-            Some(cores) if self.fetched && members > cores => 0,
+            _ if self.fetched && self.crowded(members).is_some() => 0,
             Some(cores) => fill.min((cores / 2).into()).max(1),
             None => fill,
         };

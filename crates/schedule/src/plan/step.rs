@@ -95,9 +95,10 @@ impl Step {
     ) {
         (self.round, self.block, self.delivers) = (round, block, false);
         self.sources.clear();
-        self.sources.extend(sources);
         self.sinks.clear();
-        self.sinks.extend(sinks);
+        // There are so few that `extend` would spend more on getting ready.
+        sources.into_iter().for_each(|place| self.sources.push(place));
+        sinks.into_iter().for_each(|place| self.sinks.push(place));
     }
 
     /// The peer whose result this step receives, if it is `[Peer] -> [Output]`. Any other step

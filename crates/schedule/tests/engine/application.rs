@@ -8,7 +8,7 @@ use std::time::Duration;
 use verbcast_fabric::Buffer;
 use verbcast_schedule::engine::{
     Collective, Delivery, Ended, Error, Generation, GroupId, GroupName, Inbox, Listener, Operands,
-    Outcome, Outgoing, SMALL_BYTES, Ticket, Tuning,
+    Outcome, Outgoing, Passage, SMALL_BYTES, Ticket, Tuning,
 };
 use verbcast_schedule::plan::{Rank, Schedule};
 
@@ -220,8 +220,8 @@ impl World {
 
     pub fn start(&mut self, member: Member, call: Collective, data: [&[u8]; 2]) -> Operation {
         let [mut input, mut output] = data.map(|bytes| self.buffer(member.node, bytes));
-        let can_borrow = self.engine(member.node).can_borrow(member.group, &call);
-        let borrows = can_borrow && self.random.bool();
+        let passage = self.engine(member.node).passage(member.group, &call);
+        let borrows = passage == Passage::Borrowed && self.random.bool();
         let operands = match self.random.u32(..3) {
             _ if borrows => Operands::Borrowed(&input, &mut output),
             0 => Operands::Slices(&input, &mut output),

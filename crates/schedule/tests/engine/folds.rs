@@ -121,6 +121,7 @@ macro_rules! method {
             kernel,
             element_bytes: 1,
             commutative: false,
+            has_own_blocks: false,
         }
     };
 }

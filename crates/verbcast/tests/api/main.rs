@@ -40,6 +40,7 @@ mod mailbox;
 #[cfg(feature = "verbs")]
 mod memlock;
 mod messages;
+mod misuse;
 mod observing;
 mod offers;
 mod pattern;
@@ -52,6 +53,7 @@ mod refusals;
 mod replay;
 mod rig;
 mod sizes;
+mod split;
 mod talker;
 mod tracing;
 mod victim;

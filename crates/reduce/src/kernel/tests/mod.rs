@@ -30,8 +30,8 @@ fn subject<T: Element, O: Operator<T>>() -> Subject {
         id: id::<T, O>(),
         identity: O::IDENTITY.map(|identity| bytes_of(&identity).to_vec()),
         kernel: |sources, sinks, stores, isa| match isa {
-            Some(isa) => fold_any::<T, O>(sources, sinks, stores, isa),
-            None => fold::<T, O>(sources, sinks, stores),
+            Some(isa) if sources.len() > 1 => fold_any::<T, O>(sources, sinks, stores, isa),
+            _ => fold::<T, O>(sources, sinks, stores),
         },
     }
 }
@@ -137,6 +137,7 @@ fn built_in_operators_equal_a_serial_fold_bit_for_bit() {
             let mut pair = [identity, expected.clone()];
             rng.shuffle(&mut pair);
             check(&subject, &pair, &expected, rng);
+            check(&subject, &inputs[..1], &inputs[0], rng);
         }
     }
 }

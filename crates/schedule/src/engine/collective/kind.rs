@@ -10,7 +10,7 @@ use crate::engine::{Error, Planner, SMALL_BYTES, Tuning, check_rank};
 use crate::plan::{Barrier, Choice, Layout, Plan, Rank, Shape};
 
 /// Folds `sources` in order, element by element, and stores the value to every sink. All have one
-/// length, there are at least two sources, and a sink may be one of them. Returns `false` if the
+/// length, and a sink may be a source. With one source it is a copy. Returns `false` if the
 /// operator panicked.
 pub type Kernel = fn(sources: &[Source<'_>], sinks: &[Sink<'_>], stores: Stores) -> bool;
 
@@ -51,6 +51,8 @@ pub struct Method {
     pub element_bytes: usize,
     /// Whether the fold's sources may change places.
     pub commutative: bool,
+    /// Whether the large plan must run from [`SMALL_BYTES`] on in any group, as its blocks are the caller's.
+    pub has_own_blocks: bool,
 }
 
 /// A collective to start.
@@ -79,9 +81,20 @@ pub(in crate::engine) const BROADCAST: Method = Method {
         let layout = collective.layout(shape.members).in_blocks(block_bytes);
         (planner.broadcast(schedule, Shape { blocks: layout.blocks(), ..shape }), layout)
     },
-    kernel: |_, _, _| true,
+    kernel: |sources, sinks, stores| {
+        let kinds = match stores {
+            Stores::Mixed => [Stores::Cached, Stores::Streaming],
+            _ => [stores; 2],
+        };
+        sinks
+            .iter()
+            .enumerate()
+            .for_each(|(at, sink)| sink.store_from(sources[0], kinds[at.min(1)]));
+        true
+    },
     element_bytes: 1,
     commutative: true,
+    has_own_blocks: false,
 };
 
 const BARRIER: Method = Method { small: |_, _, shape| Box::new(Barrier::new(shape)), ..BROADCAST };
@@ -117,10 +130,8 @@ impl Collective {
     /// Whether it runs as a compiled plan, straight through the rings.
     #[inline]
     pub(in crate::engine) fn is_small(&self, planner: &Planner) -> bool {
-        // A plan of the application's has its own blocks.
-        let is_own = || self.kind == Kind::Broadcast && self.fold != 0;
-        self.is_small_anywhere()
-            || (self.kind != Kind::Exchange && !is_own() && planner.is_small(self.kind, self.len))
+        let may_grow = self.kind != Kind::Exchange && !self.method.has_own_blocks;
+        self.is_small_anywhere() || (may_grow && planner.is_small(self.kind, self.len))
     }
 
     /// Whether it does so in any group.

@@ -5,7 +5,6 @@
 use crate::engine::Error;
 use crate::engine::message::Credit;
 use crate::engine::observe::{Counters, Traffic};
-use crate::engine::planner::SMALL_IN_MEMORY_BYTES;
 use crate::plan::Rank;
 
 const WINDOW_BYTES: usize = 256 << 10;
@@ -42,9 +41,9 @@ impl Lane {
         enough
     }
 
-    /// Whether the credit may not cover another block.
-    pub(in crate::engine) fn is_spent(&self) -> bool {
-        self.spent + cost(SMALL_IN_MEMORY_BYTES) > WINDOW_BYTES
+    /// Whether the credit may not cover another block of up to `longest` bytes.
+    pub(in crate::engine) fn is_spent(&self, longest: usize) -> bool {
+        self.spent + cost(longest) > WINDOW_BYTES
     }
 
     /// Counts `len` bytes as consumed, and returns credit for the sender every quarter window.
@@ -100,6 +99,17 @@ impl Lane {
 mod tests {
     use super::*;
     use crate::engine::SMALL_BYTES;
+
+    #[test]
+    fn credit_is_spent_just_when_the_longest_block_no_longer_fits() {
+        for longest in [SMALL_BYTES, 4 * SMALL_BYTES] {
+            let mut lane = Lane::default();
+            while !lane.is_spent(longest) {
+                assert!(lane.spend(100));
+            }
+            assert!(!lane.spend(longest) && lane.spend(longest - cost(100)));
+        }
+    }
 
     #[test]
     fn half_of_the_shortest_shares_fit_whatever_is_owed() {

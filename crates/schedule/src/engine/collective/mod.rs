@@ -30,12 +30,15 @@ use super::transfer::Transfer;
 use super::{Error, Outcome, Resources};
 use crate::plan::{Rank, Shape};
 
+/// Where members share cores, the one that is awaited is seldom running.
+const CROWDED_SPINS: u32 = 4;
+
 /// The input and output of a collective. Where it has no input, that is empty.
 pub enum Operands<'a> {
     /// Borrowed memory, which is copied if the call has to be queued.
     Slices(&'a [u8], &'a mut [u8]),
     /// Borrowed memory, which is never copied whole. The call is queued, and moves only while it is
-    /// [resumed](super::Engine::resume). Only where the engine [can borrow](super::Engine::can_borrow).
+    /// [resumed](super::Engine::resume). Only where that is its [passage](super::Engine::passage).
     Borrowed(&'a [u8], &'a mut [u8]),
     /// Buffers, which are taken, and left empty, if the call has to be queued.
     Buffers(&'a mut Buffer, &'a mut Buffer),
@@ -216,6 +219,9 @@ impl Collectives {
         // The first call of all is the one that ends the join.
         if !mem::replace(&mut roster.surveyed, true) {
             roster.recovers = roster.planner.agree(&buffers[1]);
+            if roster.planner.cost.crowded(roster.len()).is_some() {
+                roster.most_spins = CROWDED_SPINS;
+            }
         }
         resources.tickets.finish(ticket, Outcome { buffers: Some(buffers), ..Outcome::default() });
     }

@@ -1,6 +1,8 @@
 //! A plan for small blocks, compiled into instructions that each involve at most one peer.
 
-use crate::plan::{Place, Plan, Rank, Step};
+use std::ops::Range;
+
+use crate::plan::{Layout, Place, Plan, Rank, Step};
 
 /// Local memory. All but the input can be stored to.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,8 +31,14 @@ pub(super) enum Combine {
     Before(Local),
 }
 
-/// Each instruction with its block.
-pub(super) struct Program(pub(super) Box<[(Instruction, u32)]>);
+pub(super) struct Line {
+    pub(super) instruction: Instruction,
+    block: u32,
+    /// Where the block lies, if the vector has several shares and the program has been fitted to it.
+    pub(super) share: Range<usize>,
+}
+
+pub(super) struct Program(pub(super) Box<[Line]>);
 
 fn local(place: Place) -> Result<Local, Rank> {
     match place {
@@ -56,9 +64,14 @@ impl Program {
                 Ok(to) => Some(Instruction::Local { from: value, then: Combine::Copy, to }),
                 Err(to) => Some(Instruction::Send { from: value, to }),
             }));
-            all.extend(code.drain(..).map(|instruction| (instruction, step.block as u32)));
+            let block = step.block as u32;
+            all.extend(code.drain(..).map(|instruction| Line { instruction, block, share: 0..0 }));
         }
         Self(all.into())
+    }
+
+    pub(super) fn fit(&mut self, layout: &Layout) {
+        self.0.iter_mut().for_each(|line| line.share = layout.share(line.block as usize));
     }
 
     /// Folds pairwise, from the left, with the last fold storing to `last`. Returns where the

@@ -7,13 +7,13 @@ use std::ops::Range;
 
 use verbcast_fabric::{Link, Sink, Source, Stores};
 
-use super::program::{Combine, Instruction, Local, Program};
+use super::program::{Combine, Instruction, Line, Local, Program};
 use super::{Call, Collective, Kernel, shape};
 use crate::engine::Error;
 use crate::engine::group::{Member, Roster};
 use crate::engine::message::{Credit, Data, Fixed, Open, head_of};
 use crate::engine::peers::Peers;
-use crate::plan::{Layout, Rank};
+use crate::plan::Rank;
 
 /// How many compiled plans a group keeps.
 const PROGRAMS: usize = 64;
@@ -33,8 +33,9 @@ struct Compiled {
     shape_key: u64,
     lens: Range<usize>,
     program: Program,
-    /// The length of the last call in shares, and where those lay. Dividing takes time.
-    layout: (usize, Layout),
+    /// The length in shares that the program has been fitted to, and this member's share of it.
+    fitted: Option<usize>,
+    own: Range<usize>,
 }
 
 /// A small collective, and how far it has come.
@@ -48,14 +49,16 @@ pub(super) struct Attempt<'a> {
     pub(super) next: &'a mut usize,
 }
 
-/// One call's use of a program, on a vector that is whole or `IN_SHARES`.
-struct Run<'a, const IN_SHARES: bool> {
+/// One call's use of a program.
+struct Run<'a> {
     sequence: u64,
     call: Call,
     kernel: Kernel,
     input: Source<'a>,
     /// Output, scratch and spare.
     sinks: [Sink<'a>; 3],
+    /// Whether the vector has several shares. Each use is compiled with this as a constant.
+    in_shares: bool,
     /// Where in the vector the input and the output start, and the share at hand.
     starts: [usize; 2],
     share: Range<usize>,
@@ -84,20 +87,30 @@ impl Small {
         let (scratch, spare) = self.memory[..2 * len].split_at_mut(len);
         let sinks = [output, scratch, spare].map(Sink::from);
         let input = if collective.in_place { sinks[0].source() } else { input.into() };
-        let (kernel, starts, share) = (collective.method.kernel, [0; 2], 0..len);
-        let Compiled { program, layout, .. } = &mut self.programs[index];
+        let (kernel, Compiled { program, fitted, own, .. }) =
+            (collective.method.kernel, &mut self.programs[index]);
+        let mut run = Run {
+            sequence,
+            call,
+            kernel,
+            input,
+            sinks,
+            starts: [0; 2],
+            share: 0..len,
+            spins,
+            in_shares: false,
+        };
         if collective.shares(roster.len()) == 1 {
-            let mut run =
-                Run::<false> { sequence, call, kernel, input, sinks, starts, share, spins };
-            return run.follow(program, next, &layout.1, roster, peers);
+            return run.follow(program, next, roster, peers);
         }
-        if layout.0 != len {
-            *layout = (len, collective.layout(roster.len()));
+        if fitted.replace(len) != Some(len) {
+            let layout = collective.layout(roster.len());
+            program.fit(&layout);
+            *own = layout.share(roster.rank.index());
         }
-        let extents = collective.extents_with(|| layout.1.share(roster.rank.index()));
-        let starts = extents.map(|extent| extent.start);
-        let mut run = Run::<true> { sequence, call, kernel, input, sinks, starts, share, spins };
-        run.follow(program, next, &layout.1, roster, peers)
+        (run.starts, run.in_shares) =
+            (collective.extents_with(|| own.clone()).map(|extent| extent.start), true);
+        run.follow(program, next, roster, peers)
     }
 
     #[cold]
@@ -107,32 +120,36 @@ impl Small {
         }
         let shape = shape(&collective, roster);
         let plan = (collective.method.small)(&roster.planner, &collective, shape);
-        let layout = (collective.len, collective.layout(shape.members));
         let most = collective.len.next_power_of_two();
         let lens = if most == 1 { 0..2 } else { most / 2 + 1..most + 1 };
-        self.programs.push(Compiled { shape_key, lens, program: Program::compile(&*plan), layout });
+        self.programs.push(Compiled {
+            shape_key,
+            lens,
+            program: Program::compile(&*plan),
+            fitted: None,
+            own: 0..0,
+        });
         self.programs.len() - 1
     }
 }
 
-impl<'a, const IN_SHARES: bool> Run<'a, IN_SHARES> {
+impl<'a> Run<'a> {
     /// Runs from instruction `*next` on, and returns whether it reached the end.
     #[inline(always)]
     fn follow(
         &mut self,
         program: &Program,
         next: &mut usize,
-        layout: &Layout,
         roster: &mut Roster,
         peers: &mut Peers,
     ) -> Result<bool, Error> {
-        while let Some(&(instruction, block)) = program.0.get(*next) {
-            if IN_SHARES {
-                self.share = layout.share(block as usize);
+        while let Some(&Line { instruction, ref share, .. }) = program.0.get(*next) {
+            if self.in_shares {
+                self.share = share.clone();
             }
             let stalled_on = match instruction {
                 // Empty shares are left out, which keeps a call within its credit in any group.
-                _ if IN_SHARES && self.share.is_empty() => None,
+                _ if self.in_shares && self.share.is_empty() => None,
                 Instruction::Send { from, to } => {
                     (!self.send(from, to, roster, peers)?).then_some(to)
                 }
@@ -161,7 +178,7 @@ impl<'a, const IN_SHARES: bool> Run<'a, IN_SHARES> {
     #[inline(always)]
     fn source(&self, place: Local) -> Source<'a> {
         match place {
-            Local::Input if IN_SHARES => {
+            Local::Input if self.in_shares => {
                 self.input.slice(self.share_from(self.starts[0])).expect(HAS_SHARE)
             }
             Local::Input => self.input,
@@ -177,7 +194,7 @@ impl<'a, const IN_SHARES: bool> Run<'a, IN_SHARES> {
             Local::Scratch => (scratch, 0),
             Local::Spare | Local::Input => (spare, 0),
         };
-        if IN_SHARES { whole.slice(self.share_from(start)).expect(HAS_SHARE) } else { whole }
+        if self.in_shares { whole.slice(self.share_from(start)).expect(HAS_SHARE) } else { whole }
     }
 
     #[inline(always)]

@@ -180,12 +180,19 @@ impl Group {
     }
 
     /// Fails if the group cannot take new work.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_running(&self) -> Result<(), Error> {
         match &self.life {
             Life::Running if self.roster.joining.is_none() => Ok(()),
-            Life::Failed(error) => Err(error.clone()),
-            _ => Err(Error::Invalid("the group has not formed yet".into())),
+            _ => Err(self.refusal()),
+        }
+    }
+
+    #[cold]
+    fn refusal(&self) -> Error {
+        match &self.life {
+            Life::Failed(error) => error.clone(),
+            _ => Error::Invalid("the group has not formed yet".into()),
         }
     }
 }

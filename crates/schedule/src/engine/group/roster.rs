@@ -43,6 +43,8 @@ pub(in crate::engine) struct Roster {
     pub(in crate::engine) members: Vec<Member>,
     pub(in crate::engine) planner: Planner,
     pub(in crate::engine) spares: Spares,
+    /// How often a call may look at a link before it is queued.
+    pub(in crate::engine) most_spins: u32,
     /// How long the other members still have to join. `None` once all have.
     pub(in crate::engine) joining: Option<Duration>,
     /// Whether the call that shows that all have joined has ended.

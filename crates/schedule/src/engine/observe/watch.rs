@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use crate::engine::Kind;
 use crate::engine::group::{Group, Life};
 use crate::engine::message::{Control, GroupControl};
 use crate::engine::peers::Peers;
@@ -109,7 +110,9 @@ impl Group {
     fn sample(&mut self, elapsed: Duration, peers: &Peers) {
         let mut without_credit = self.streams.without_credit(&self.roster);
         let needed = self.collectives.awaited(&self.roster, peers).into_iter();
-        without_credit.extend(needed.filter(|it| self.roster.members[it.index()].calls.is_spent()));
+        let longest = self.roster.planner.longest_small(Kind::Broadcast);
+        without_credit
+            .extend(needed.filter(|it| self.roster.members[it.index()].calls.is_spent(longest)));
         let mut all = without_credit.clone();
         all.extend(self.holding_up(peers));
         all.extend(self.streams.behind(&self.roster));

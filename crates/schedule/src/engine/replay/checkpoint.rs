@@ -8,18 +8,39 @@ fn invalid<T>(reason: impl Into<String>) -> Result<T, Error> {
     Err(Error::Invalid(reason.into()))
 }
 
+/// How far the application has come.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Course {
+    /// It can still load a checkpoint.
+    Fresh,
+    /// It is in the prologue of a checkpoint's log.
+    Resuming,
+    Begun,
+}
+
+impl Course {
+    /// Returns whether it was fresh.
+    pub(super) fn begin(&mut self) -> bool {
+        let was_fresh = *self == Self::Fresh;
+        if was_fresh {
+            *self = Self::Begun;
+        }
+        was_fresh
+    }
+}
+
 impl Engine {
     /// Begins the region `label` of a logged group.
     pub fn begin_region(&mut self, id: GroupId, label: u64) -> Result<(), Error> {
         self.with_job(id, |job, engine| {
             job.check()?;
-            if job.resuming {
+            if job.course == Course::Resuming {
                 job.leap(label).inspect_err(|error| job.end(error.clone(), engine))?;
             } else if let Some(last) = job.log.region.filter(|&last| last >= label) {
                 return invalid(format!("region {label} follows region {last}; labels must grow"));
             }
             (job.log.region, job.called) = (Some(label), false);
-            if !std::mem::replace(&mut job.begun, true) {
+            if job.course.begin() {
                 job.advance(engine);
             }
             Ok(())
@@ -32,12 +53,12 @@ impl Engine {
             job.check()?;
             let [own, other] =
                 [&job.log, &log].map(|it| format!("rank {} of {}", it.rank, it.size()));
-            if job.begun {
+            if job.course != Course::Fresh {
                 return invalid("a log can be resumed only once, before the first call or region");
             } else if own != other {
                 return invalid(format!("the log is that of {other}, and this member is {own}"));
             }
-            (job.begun, job.resuming, job.durable) = (true, true, log.region());
+            (job.course, job.durable) = (Course::Resuming, log.region());
             job.adopt(log);
             job.advance(engine);
             job.check()
@@ -97,7 +118,7 @@ impl Engine {
 
 impl Job {
     pub(super) fn region(&self) -> Region {
-        self.log.region.filter(|_| !self.resuming)
+        self.log.region.filter(|_| self.course != Course::Resuming)
     }
 
     /// Ends the prologue of a resumed log.
@@ -121,7 +142,7 @@ impl Job {
             }
             (channel.next, channel.leapt) = (track.done, true);
         }
-        self.resuming = false;
+        self.course = Course::Begun;
         Ok(())
     }
 

@@ -23,6 +23,7 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use channel::Channel;
+use checkpoint::Course;
 pub use log::{Log, LogEntry};
 use log::{ROOT, Stamp};
 use pull::Question;
@@ -86,10 +87,7 @@ pub(super) struct Job {
     log: Log,
     channels: BTreeMap<u64, Channel>,
     questions: Vec<Question>,
-    /// Whether it is too late to load a checkpoint.
-    begun: bool,
-    /// Whether the application is in the prologue of a checkpoint's log.
-    resuming: bool,
+    course: Course,
     /// Whether the present region has a call.
     called: bool,
     /// The region of this member's last checkpoint, the one last told to the council, and the
@@ -200,8 +198,7 @@ impl Engine {
             log: Log::new(rank, size),
             channels: BTreeMap::new(),
             questions: Vec::new(),
-            begun: false,
-            resuming: false,
+            course: Course::Fresh,
             called: false,
             durable: 0,
             offered: 0,
@@ -265,7 +262,8 @@ impl Engine {
                 return Err(Error::Invalid("the logged group is being closed already".into()));
             }
             let ticket = engine.resources.tickets.issue();
-            (job.closing, job.begun) = (Some(ticket), true);
+            job.closing = Some(ticket);
+            job.course.begin();
             job.advance(engine);
             Ok(Some(Ticket(ticket)))
         })

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use verbcast_fabric::{Sink, Source, Stores};
 
 use super::part::Part;
-use crate::engine::{Error, Planner, SMALL_BYTES};
+use crate::engine::{Error, Planner};
 use crate::plan::{Place, Rank, Shape, Step};
 
 /// The bytes `wanted` of this member's result. `inputs` are those bytes of each contribution.
@@ -21,9 +21,9 @@ pub(super) fn refold(
     let (call, members) = (part.live(), part.members);
     let plan = |rank| {
         let shape = Shape { members, rank, root: call.root, blocks: call.shares(members).into() };
-        match call.len {
-            ..=SMALL_BYTES => ((call.method.small)(planner, &call, shape), call.layout(members)),
-            _ => (call.method.large)(planner, &call, shape),
+        match call.is_small(planner) {
+            true => ((call.method.small)(planner, &call, shape), call.layout(members)),
+            false => (call.method.large)(planner, &call, shape),
         }
     };
     let mut plans: Vec<_> = (0..members).map(|rank| (Rank(rank), plan(Rank(rank)), 0)).collect();

@@ -1,5 +1,6 @@
 //! How the application starts a logged call, and makes and lets go of a part of the group.
 
+use super::Course;
 use super::call::{Attempt, Call};
 use super::channel::Channel;
 use super::log::{Entry, ROOT, Stamp, Track};
@@ -69,7 +70,7 @@ impl Job {
         let (channel, (input, output)) = (self.channel(id)?, operands.as_slices());
         let (rank, members) = (channel.rank, channel.seats.len() as u32);
         collective.admit(rank, members, [input.len(), output.len()], &self.tuning)?;
-        if id != ROOT && !self.resuming && self.log.track(id).closed.is_some() {
+        if id != ROOT && self.course != Course::Resuming && self.log.track(id).closed.is_some() {
             return Err(Error::Replay("this group had been dropped before the checkpoint".into()));
         }
         Ok(Part { collective, rank, members })
@@ -83,9 +84,10 @@ impl Job {
         spins: u32,
         engine: &mut Engine,
     ) -> Result<Option<Ticket>, Error> {
-        (self.begun, self.called) = (true, true);
+        self.course.begin();
+        self.called = true;
         let stamp = Stamp { region: self.region(), signature: part.collective.signature() };
-        let (resuming, (input, output)) = (self.resuming, operands.as_slices());
+        let (resuming, (input, output)) = (self.course == Course::Resuming, operands.as_slices());
         let channel = self.channel(id)?;
         let index = channel.next;
         channel.next += 1;

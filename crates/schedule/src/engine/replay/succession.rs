@@ -8,6 +8,7 @@ use std::mem;
 
 use verbcast_fabric::Address;
 
+use super::Course;
 use super::Job;
 use super::channel::{Channel, is_setback};
 use super::log::{Log, ROOT};
@@ -64,7 +65,7 @@ impl Job {
         Ok(Some(match (&self.phase, merged) {
             (Phase::Seating(_), Some(words)) if words[0] != 0 => self.part(),
             (Phase::Seating(_), Some(words)) => self.fill_seats(council, &words[1..], engine)?,
-            (Phase::Loading, _) if self.begun || is_spare => {
+            (Phase::Loading, _) if self.course != Course::Fresh || is_spare => {
                 let hosts =
                     self.log.hosts.iter().map(|&host| host.into()).chain([0].into_iter().cycle());
                 let words = [self.stable, self.log.run, self.proposal].into_iter();

@@ -19,11 +19,11 @@ const SPARE_ROUNDS: u64 = 2;
 pub(super) enum Via {
     /// A result, written into the receiver's output.
     Written,
-    /// A result, for the receiver to copy from the sender's output, or from a parcel.
+    /// A result, for the receiver to copy from the sender's output, or from a parcel or tray.
     Fetched,
     /// A partial, written into the receiver's stage.
     Staged,
-    /// A partial, for the receiver to fold from the sender's input.
+    /// A partial, for the receiver to fold from the sender's input, or from a tray.
     InPlace,
 }
 
@@ -71,9 +71,9 @@ pub(super) struct Edge {
     pub(super) theirs: Option<Open>,
     /// Whether the peer said in the last run that it is far. An end that hands nothing over cannot tell.
     is_far: bool,
-    /// Partials that are ready to be folded, in order.
-    pub(super) partials: VecDeque<(u64, Via)>,
-    /// Results that are yet to be copied from the peer, each with its parcel if it has one.
+    /// Partials that are ready to be folded, in order, each with its tray if it has one.
+    pub(super) partials: VecDeque<(u64, Via, Grant)>,
+    /// Results that are yet to be copied from the peer, each with its parcel or tray if it has one.
     pub(super) fetches: VecDeque<(u64, Grant)>,
     /// Where the peer's staged partials land, and how many of them have been folded.
     pub(super) stage: Option<Loan>,
@@ -83,6 +83,8 @@ pub(super) struct Edge {
     pub(super) their_stage_blocks: u64,
     pub(super) staged: u64,
     pub(super) staged_folded: u64,
+    /// A stage that was asked for must be released, even if trays have done its work.
+    pub(super) has_heard_of_stage: bool,
     /// Where computed partials wait to be sent, if the peer's stage cannot be mapped.
     pub(super) outgoing: Option<Loan>,
 }
@@ -133,6 +135,7 @@ impl Edge {
         (self.to_send, self.to_hear) = (self.planned.to_send, self.planned.to_hear);
         self.is_far = self.theirs.is_some_and(|theirs| theirs.is_far != 0);
         (self.mine, self.theirs, self.their_stage) = (None, None, None);
+        self.has_heard_of_stage = false;
         (self.stage_folded, self.their_stage_blocks, self.staged, self.staged_folded) =
             (0, 0, 0, 0);
     }
@@ -152,10 +155,11 @@ impl Edge {
         if self.planned.relays && detour.is_none() && link.shares(output) {
             open.read_output = link.grant(output, Access::Read)?;
         }
-        if self.planned.passes_input
-            && !(self.is_far || detour == Some(Distance::Far))
-            && link.shares(input)
-        {
+        let hides_input = || match detour {
+            Some(Distance::Near) if self.tray(0, link).is_some() => true,
+            _ => self.is_far || detour == Some(Distance::Far),
+        };
+        if self.planned.passes_input && !hides_input() && link.shares(input) {
             open.read_input = link.grant(input, Access::Read)?;
         }
         open.stages = (self.to_send.partials != 0
@@ -163,6 +167,12 @@ impl Edge {
             .into();
         self.mine = Some(*open);
         Ok(())
+    }
+
+    /// An empty tray for `len` bytes, on an edge that can bring it back.
+    #[inline]
+    pub(super) fn tray(&self, len: usize, link: &Link) -> Option<Grant> {
+        link.tray(len).filter(|_| self.planned.to_hear.any())
     }
 
     /// How many blocks have been sent.
@@ -173,7 +183,9 @@ impl Edge {
 
     /// Whether the peer still has a part to play.
     pub(super) fn needs_peer(&self) -> bool {
-        self.to_send.any() || self.to_hear.any() || self.theirs.is_none()
+        let awaits_stage =
+            !self.has_heard_of_stage && self.mine.as_ref().is_some_and(|it| it.stages != 0);
+        self.to_send.any() || self.to_hear.any() || self.theirs.is_none() || awaits_stage
     }
 
     /// Whether each of [`Open::grants`] has served its purpose.
@@ -199,6 +211,7 @@ impl Edge {
         }
         if all {
             self.fetches.drain(..).for_each(|(_, parcel)| link.release(parcel));
+            self.partials.drain(..).for_each(|(.., tray)| link.release(tray));
         }
         let served = self.served();
         let Some(Open { write, read_output, read_input, .. }) = &mut self.theirs else { return };

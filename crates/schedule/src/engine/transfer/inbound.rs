@@ -1,5 +1,6 @@
 //! What peers tell a transfer, and the results that it copies from them.
 
+use super::memory::from;
 use super::{Edge, Transfer, Via};
 use crate::engine::Error;
 use crate::engine::group::{Roster, Turn};
@@ -36,7 +37,7 @@ impl Transfer {
         let edge = self.edge(from)?;
         // The peer's word sizes memory here, so it counts for no more than will be sent.
         edge.their_stage_blocks = edge.to_send.partials.min(stage.blocks.into());
-        edge.their_stage = Some(stage.grant);
+        (edge.their_stage, edge.has_heard_of_stage) = (Some(stage.grant), true);
         Ok(())
     }
 
@@ -61,7 +62,7 @@ impl Transfer {
         match via {
             Via::Written => return self.arrived(from, block),
             Via::Fetched => edge.fetches.push_back((block, notice.parcel)),
-            Via::Staged | Via::InPlace => edge.partials.push_back((block, via)),
+            Via::Staged | Via::InPlace => edge.partials.push_back((block, via, notice.parcel)),
         }
         Ok(())
     }
@@ -85,7 +86,8 @@ impl Transfer {
                 turn.peers.flush_mapped();
                 let Edge { rank, ref theirs, .. } = self.edges[index];
                 let link = roster.mapping(rank, turn.peers);
-                let received = |start| self.received_range(block, start);
+                let bytes = self.used(block, true);
+                let received = |start| from(start, &bytes);
                 let range = received(self.job.starts[1]);
                 let source = link.zip(theirs.as_ref()).and_then(|(link, theirs)| match parcel {
                     NO_GRANT => link.map(theirs.read_output, received(theirs.starts[1] as usize)),

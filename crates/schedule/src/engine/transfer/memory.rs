@@ -69,6 +69,13 @@ impl Spares {
     }
 }
 
+/// Where these `bytes` of the vector lie in memory that holds it from `start` on. If that memory
+/// lacks them, the range is one that no memory has.
+#[inline]
+pub(super) fn from(start: usize, bytes: &Range<usize>) -> Range<usize> {
+    bytes.start.wrapping_sub(start)..bytes.end.wrapping_sub(start)
+}
+
 impl Transfer {
     /// Whether a block can be copied or folded in this turn. If not, arranges for another.
     pub(super) fn may_work(&self, turn: &mut Turn<'_>) -> bool {
@@ -78,43 +85,39 @@ impl Transfer {
         !lacks_slices && turn.allowance != 0
     }
 
-    /// A block's bytes in memory that holds the vector from `start` on. If that memory lacks the
-    /// block, the range is one that no memory has.
+    /// The running step's bytes, in memory that holds the vector from `start` on.
     #[inline]
-    pub(super) fn range(&self, block: u64, start: usize) -> Range<usize> {
-        self.front_of(block, start, self.job.plan.used_bytes(block)[0])
+    pub(super) fn range(&self, start: usize) -> Range<usize> {
+        from(start, &self.bytes)
     }
 
-    /// Like [`range`](Self::range), for a block that this member receives.
-    pub(super) fn received_range(&self, block: u64, start: usize) -> Range<usize> {
-        self.front_of(block, start, self.job.plan.used_bytes(block)[1])
-    }
-
+    /// The part of the vector that this member sends or copies of a block, or else that it receives.
     #[inline]
-    fn front_of(&self, block: u64, start: usize, most: usize) -> Range<usize> {
+    pub(super) fn used(&self, block: u64, is_received: bool) -> Range<usize> {
+        let most = self.job.plan.used_bytes(block)[usize::from(is_received)];
         let whole = self.job.layout.block(block);
-        let first = whole.start.wrapping_sub(start);
-        first..first.wrapping_add(most.min(whole.len()))
+        whole.start..whole.start + most.min(whole.len())
     }
 
-    /// The loan of a local place, and the block's range there.
-    pub(super) fn lent(&self, place: Place, block: u64) -> Option<(&Loan, Range<usize>)> {
+    /// The loan of a local place, and the running step's range there.
+    #[inline(always)]
+    pub(super) fn lent(&self, place: Place) -> Option<(&Loan, Range<usize>)> {
         let (loan, start) = match place {
             Place::Input => (&self.loans[usize::from(self.job.in_place)], self.job.starts[0]),
             Place::Output => (&self.loans[1], self.job.starts[1]),
             Place::Scratch => (self.scratch.as_ref()?, 0),
             Place::Peer(_) => return None,
         };
-        Some((loan, self.range(block, start)))
+        Some((loan, self.range(start)))
     }
 
+    #[inline]
     pub(super) fn source<'a>(
         &'a self,
         place: Place,
-        block: u64,
         slices: Option<&Slices<'a>>,
     ) -> Option<Source<'a>> {
-        let (loan, range) = self.lent(place, block)?;
+        let (loan, range) = self.lent(place)?;
         match place {
             Place::Input if self.borrows && !self.job.in_place => slices?.input.slice(range),
             Place::Input | Place::Output if self.borrows => slices?.output.source().slice(range),
@@ -122,19 +125,20 @@ impl Transfer {
         }
     }
 
+    #[inline]
     pub(super) fn sink<'a>(
         &'a self,
         place: Place,
-        block: u64,
         slices: Option<&Slices<'a>>,
     ) -> Option<Sink<'a>> {
-        let (loan, range) = self.lent(place, block)?;
+        let (loan, range) = self.lent(place)?;
         match place {
             Place::Output => self.output(range, slices),
             _ => loan.sink(range),
         }
     }
 
+    #[inline]
     pub(super) fn output<'a>(
         &'a self,
         range: Range<usize>,

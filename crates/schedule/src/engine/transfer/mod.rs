@@ -6,6 +6,7 @@
 
 mod awaited;
 mod edge;
+mod handing;
 mod inbound;
 mod memory;
 mod route;
@@ -19,16 +20,17 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use edge::{Edge, Via};
+use handing::Handing;
 pub(super) use memory::{Slices, Spares};
 pub(super) use shelf::Shelf;
-use verbcast_fabric::{Access, Buffer, Caches, Courier, Distance, Frozen, Loan, Stores};
+use verbcast_fabric::{Access, Buffer, Frozen, Loan, Stores};
 
 use super::collective::{Call, Kernel};
 use super::group::{Roster, Turn};
 use super::message::{Fixed, Key, NO_GRANT, Open, Stage};
 use super::peers::Peers;
 use super::recovery::MAX_RUNS;
-use super::{Distances, Error, Resources};
+use super::{Error, Resources};
 use crate::plan::{Cost, Layout, Place, Plan, Rank, Step};
 
 /// A wire that takes this long for a block leaves time to sleep between two.
@@ -56,20 +58,8 @@ pub(super) struct Transfer {
     job: Job,
     /// For outputs, by their size.
     stores: Stores,
-    /// For memory that a peer reads next.
-    courier: Courier,
-    /// How much has been stored there in the courier's run.
-    handed_bytes: usize,
-    /// Set while peers hold on to the lines of the buffers. Near ones then get copies in parcels,
-    /// and far ones get everything through memory.
-    detour: Option<Distance>,
-    /// Whether they are far by the last trial, which holds during the next too.
-    is_far: bool,
-    /// How much other memory parcels and stages go through before one is used again.
-    lap_bytes: usize,
+    handing: Handing,
     paced: bool,
-    /// Whether this member can copy without taking a core from another.
-    has_own_core: bool,
     key: Key,
     call: Call,
     /// Input and output.
@@ -85,6 +75,8 @@ pub(super) struct Transfer {
     /// The step that is next, if `has_step`.
     step: Step,
     has_step: bool,
+    /// The part of the vector that the running step sends or copies.
+    bytes: Range<usize>,
     /// Relaying steps whose blocks were not here in their turn, oldest first.
     late: VecDeque<Step>,
     /// Those that have run since, for their allocations.
@@ -107,13 +99,8 @@ impl Transfer {
         let words = if job.starts_full { 0 } else { job.layout.blocks().div_ceil(64) as usize };
         let mut transfer = Box::new(Self {
             stores: Stores::Cached,
-            courier: Courier::default(),
-            handed_bytes: 0,
-            detour: None,
-            is_far: false,
-            lap_bytes: 0,
+            handing: Handing::default(),
             paced: false,
-            has_own_core: roster.planner.cost.cores.is_none_or(|cores| roster.len() <= cores),
             job,
             key: Key::zeroed(),
             call: Call::zeroed(),
@@ -126,6 +113,7 @@ impl Transfer {
             cursor: 0,
             step,
             has_step: false,
+            bytes: 0..0,
             late: VecDeque::new(),
             spare: Vec::new(),
             held: vec![0; words],
@@ -142,9 +130,7 @@ impl Transfer {
         let neighbours = hosts.members()[hosts.of(roster.rank) as usize].len();
         self.job.layout = layout;
         self.stores = Stores::for_work(touched_bytes, neighbours);
-        // Members that share a core share its cache too.
-        self.lap_bytes =
-            if self.has_own_core { Caches::here().lap_bytes(touched_bytes) } else { 0 };
+        self.handing.resize(touched_bytes, roster.planner.cost.crowded(roster.len()).is_none());
         self.paced = cores.is_none() && byte_s * layout.block_bytes() as f64 >= PACED_STEP_S;
     }
 
@@ -158,14 +144,7 @@ impl Transfer {
     pub(super) fn start(&mut self, key: Key, call: Call, borrows: bool, resources: &Resources) {
         (self.key, self.call, self.borrows, self.cursor) = (key, call, borrows, 0);
         self.edges.iter_mut().for_each(Edge::start);
-        let (distance, is_trying) = match resources.settings.distances {
-            Distances::Measured => (self.courier.distance(), self.courier.is_trying()),
-            Distances::Assumed(distance) => (distance, false),
-        };
-        self.is_far = distance == Some(Distance::Far);
-        // A trial compares stores alone, and near peers gain only from a lap.
-        let gains = self.is_far || !(borrows || self.lap_bytes == 0);
-        self.detour = distance.filter(|_| gains && !is_trying);
+        self.handing.start(resources.settings.distances, borrows);
         self.missing = self.edges.iter().map(|edge| edge.to_hear.results).sum();
         // The C library's fill is slow at the dangling address of an empty vector.
         if !self.held.is_empty() {
@@ -242,7 +221,7 @@ impl Transfer {
         turn.again |= !over && self.missing == 0;
         if over {
             (self.running, self.scratch) = (None, None);
-            self.end_run();
+            self.handing.end_run();
             let stages = self.edges.iter_mut().flat_map(|it| [it.stage.take(), it.outgoing.take()]);
             stages.flatten().chain(self.parcels.drain(..)).for_each(|it| roster.spares.give(it));
         }
@@ -264,10 +243,10 @@ impl Transfer {
                     read_output: NO_GRANT,
                     read_input: NO_GRANT,
                     stages: 0,
-                    is_far: self.is_far.into(),
+                    is_far: self.handing.is_far.into(),
                     starts: [starts[0] as u64, starts[1] as u64],
                 };
-                edge.open(&mut open, loans, self.detour, link)?;
+                edge.open(&mut open, loans, self.handing.detour, link)?;
                 open.send(link, roster.channel, 0);
                 turn.moved = true;
             }
@@ -286,7 +265,7 @@ impl Transfer {
             {
                 let blocks = edge.planned.stage_blocks;
                 let len = blocks as usize * layout.block_bytes();
-                let lap = if link.maps() { self.lap_bytes } else { 0 };
+                let lap = if link.maps() { self.handing.lap_bytes } else { 0 };
                 let stage = roster.spares.take(lap, len, &turn.resources.pool)?;
                 let grant = link.grant(&stage, Access::Write)?;
                 Stage { key, grant, blocks: blocks as u32 }.send(link, roster.channel, 0);

@@ -28,6 +28,8 @@ pub(super) enum Carrier {
     Peer,
     /// The fold stores it into a parcel, and the peer reads it there.
     Parcel,
+    /// The fold stores it into a tray, which is passed to the peer.
+    Tray(Grant),
     /// The fold stores it into the peer's mapped memory.
     Fold(Grant, usize),
     /// The link writes it, after the fold.
@@ -54,6 +56,11 @@ impl Route {
 
     /// Whether the fold stores it where the peer reads it.
     pub(super) fn is_handed(&self) -> bool {
+        matches!(self.carrier, Carrier::Parcel | Carrier::Tray(_) | Carrier::Fold(..))
+    }
+
+    /// Whether it does so in the way that the courier chooses.
+    pub(super) fn is_couriered(&self) -> bool {
         matches!(self.carrier, Carrier::Parcel | Carrier::Fold(..))
     }
 }
@@ -64,7 +71,7 @@ impl Transfer {
     /// Where the `count`th staged partial of an edge lies in a stage of so many `blocks`.
     pub(super) fn stage_range(&self, count: u64, blocks: u64) -> Range<usize> {
         let start = (count % blocks) as usize * self.job.layout.block_bytes();
-        start..start + self.range(self.step.block, 0).len()
+        start..start + self.bytes.len()
     }
 
     /// Chooses the routes, or returns `false` if a sink is not ready.
@@ -99,18 +106,27 @@ impl Transfer {
         };
         let fetches_all = theirs.is_some_and(|theirs| theirs.write == NO_GRANT);
         // On mapped links a sender copies as much as each receiver, so all cores are at work.
-        let shares = self.has_own_core && !fetches_all;
+        let shares = self.handing.has_own_core && !fetches_all;
         let is_own_part = || shares && (step.block + 1).is_multiple_of(self.receivers + 1);
+        let (detour, tray) = (self.handing.detour, || edge.tray(self.bytes.len(), link));
+        // Several peers share one parcel, where each would need a tray of its own.
+        let result_tray = || {
+            let is_copied = detour.is_some() || self.borrows || fetches_all;
+            (is_copied && peers_in(&step.sinks).nth(1).is_none()).then(tray)?
+        };
         Some(match (&step.sources[..], step.sends_result()) {
             ([Place::Output], _) if mine.read_output != NO_GRANT && !is_own_part() => {
                 (Via::Fetched, Carrier::Peer)
             }
-            ([_], true) if self.detour == Some(Distance::Near) && link.maps() => {
-                (Via::Fetched, Carrier::Parcel)
-            }
-            (_, true) if self.borrows || fetches_all => (Via::Fetched, Carrier::Parcel),
             (sources, true) => {
-                let range = self.range(step.block, theirs?.starts[1] as usize);
+                if let Some(tray) = result_tray() {
+                    return Some((Via::Fetched, Carrier::Tray(tray)));
+                }
+                let is_spared = sources.len() == 1 && detour == Some(Distance::Near) && link.maps();
+                if is_spared || self.borrows || fetches_all {
+                    return Some((Via::Fetched, Carrier::Parcel));
+                }
+                let range = self.range(theirs?.starts[1] as usize);
                 let kept = match sources {
                     _ if !step.delivers => Place::Output,
                     [Place::Input] => Place::Input,
@@ -120,6 +136,9 @@ impl Transfer {
             }
             ([Place::Input], _) if mine.read_input != NO_GRANT => (Via::InPlace, Carrier::Peer),
             (sources, _) => {
+                if let Some(tray) = tray() {
+                    return Some((Via::InPlace, Carrier::Tray(tray)));
+                }
                 let in_stage = edge.staged.saturating_sub(edge.staged_folded);
                 let stage = edge.their_stage.filter(|_| in_stage < edge.their_stage_blocks)?;
                 let origin = match sources {
@@ -134,7 +153,7 @@ impl Transfer {
 
     pub(super) fn provide_memory(
         &mut self,
-        routes: &Routes,
+        routes: &[Route],
         roster: &mut Roster,
         turn: &Turn<'_>,
     ) -> Result<(), Error> {
@@ -147,7 +166,7 @@ impl Transfer {
         }
         if routes.iter().any(Route::needs_parcel) {
             self.parcels.extract_if(.., |it| it.is_idle()).for_each(|it| roster.spares.give(it));
-            self.parcels.push(roster.spares.take(self.lap_bytes, block_bytes, pool)?);
+            self.parcels.push(roster.spares.take(self.handing.lap_bytes, block_bytes, pool)?);
         }
         for route in routes {
             let edge = &mut self.edges[route.edge];

@@ -3,22 +3,18 @@
 use std::mem;
 
 use smallvec::SmallVec;
-use verbcast_fabric::{Access, Distance, Sink, Source, Stores};
+use verbcast_fabric::{Access, Sink, Source, Stores};
 
 use super::route::{Carrier, Origin, Route, Routes};
 use super::{Edge, Transfer, Via, peers_in};
 use crate::engine::group::{Roster, Turn};
 use crate::engine::message::{Fixed, Folded, NO_GRANT, Notice};
 use crate::engine::peers::Peers;
-use crate::engine::{Distances, Error, Traffic};
+use crate::engine::{Error, Traffic};
 use crate::plan::{Place, Rank};
 
 /// How many relaying steps later ones may pass.
 const LATE_STEPS: usize = 16;
-/// The time of a shorter block says little about its bytes.
-const TIMED_BYTES: usize = 4096;
-/// A long transfer is several runs for the courier, so that it gains from a trial of its own.
-const RUN_BYTES: usize = 2 << 20;
 
 type Sinks<'a> = SmallVec<[Sink<'a>; 4]>;
 
@@ -69,10 +65,15 @@ impl Transfer {
 
     /// Runs the step, or returns `false` if it has to wait.
     fn run_step(&mut self, roster: &mut Roster, turn: &mut Turn<'_>) -> Result<bool, Error> {
-        let mut routes = Routes::new();
-        if !(self.has_sources() && self.route(&mut routes, roster, turn) && self.may_work(turn)) {
+        if !self.has_sources() {
             return Ok(false);
         }
+        self.bytes = self.used(self.step.block, false);
+        let mut routes = Routes::new();
+        if !(self.route(&mut routes, roster, turn) && self.may_work(turn)) {
+            return Ok(false);
+        }
+        let routes = &routes[..];
         let only_sends = |route: &Route| match route.carrier {
             Carrier::Peer | Carrier::Link(.., Origin::Local(_)) => !route.needs_scratch(),
             _ => false,
@@ -80,31 +81,20 @@ impl Transfer {
         if routes.len() != self.step.sinks.len() || !routes.iter().all(only_sends) {
             // Peers can work on earlier blocks while this end is busy with this one.
             turn.peers.flush_mapped();
-            self.provide_memory(&routes, roster, turn)?;
-            let len = self.range(self.step.block, 0).len();
-            // Where members share cores, a time says more about who ran last than about the stores.
-            let is_timed = self.has_own_core
-                && turn.resources.settings.distances == Distances::Measured
-                && len >= TIMED_BYTES
-                && routes.iter().any(Route::is_handed);
-            let begun = is_timed.then(|| self.courier.begin()).flatten();
-            self.fold(&routes, roster, turn)?;
-            self.courier.count(begun, len, routes.iter().any(|it| it.via != Via::Written));
-            self.handed_bytes += if is_timed { len } else { 0 };
-            if self.handed_bytes >= RUN_BYTES {
-                self.end_run();
+            self.provide_memory(routes, roster, turn)?;
+            let len = self.bytes.len();
+            let begun = routes.iter().any(Route::is_couriered).then(|| self.handing.begin(len));
+            self.fold(routes, roster, turn)?;
+            if routes.iter().any(Route::is_handed) {
+                let is_awaited = routes.iter().any(|it| it.via != Via::Written);
+                self.handing.count(begun.flatten(), len, is_awaited);
             }
         }
-        self.send(&routes, roster, turn)?;
+        self.send(routes, roster, turn)?;
         Ok(true)
     }
 
-    pub(super) fn end_run(&mut self) {
-        if mem::take(&mut self.handed_bytes) != 0 {
-            self.courier.next_run();
-        }
-    }
-
+    #[inline]
     pub(super) fn index_of(&self, rank: Rank) -> usize {
         self.edges.partition_point(|edge| edge.rank < rank)
     }
@@ -124,15 +114,16 @@ impl Transfer {
         roster: &Roster,
         peers: &'a Peers,
     ) -> Option<Source<'a>> {
-        match *edge.partials.front().filter(|(block, _)| *block == self.step.block)? {
-            (_, Via::Staged) => {
+        match *edge.partials.front().filter(|(block, ..)| *block == self.step.block)? {
+            (_, Via::Staged, _) => {
                 let range = self.stage_range(edge.stage_folded, edge.planned.stage_blocks);
                 edge.stage.as_ref()?.source(range)
             }
-            (block, _) => {
+            (.., NO_GRANT) => {
                 let (link, theirs) = (roster.mapping(edge.rank, peers)?, edge.theirs.as_ref()?);
-                link.map(theirs.read_input, self.range(block, theirs.starts[0] as usize))
+                link.map(theirs.read_input, self.range(theirs.starts[0] as usize))
             }
+            (.., tray) => roster.mapping(edge.rank, peers)?.map(tray, 0..self.bytes.len()),
         }
     }
 
@@ -141,13 +132,12 @@ impl Transfer {
     fn sinks<'a>(
         &'a self,
         sinks: &mut Sinks<'a>,
-        routes: &Routes,
+        routes: &[Route],
         roster: &Roster,
         turn: &'a Turn<'_>,
     ) -> Option<usize> {
-        let (block, len, mut cached) = (self.step.block, self.range(self.step.block, 0).len(), 0);
-        let [is_huge, is_held] =
-            [self.stores, self.courier.stores()].map(|it| it == Stores::Streaming);
+        let (len, mut cached, is_huge) = (self.bytes.len(), 0, self.stores == Stores::Streaming);
+        let [streams_to_peer, streams_to_parcel] = self.handing.streams();
         let mut add = |sink: Option<Sink<'a>>, streams: bool| {
             sinks.push(sink?);
             if !streams {
@@ -157,13 +147,19 @@ impl Transfer {
             }
             Some(())
         };
-        let kept = self.step.sinks.iter().filter(|place| !matches!(place, Place::Peer(_)));
-        for &place in kept.chain(routes.iter().any(Route::needs_scratch).then_some(&Place::Scratch))
-        {
-            add(self.sink(place, block, turn.slices), place == Place::Output && is_huge)?;
+        let is_there = self.job.in_place && self.step.sources == [Place::Input];
+        for &place in &self.step.sinks {
+            match place {
+                Place::Peer(_) => {}
+                Place::Output if is_there => {}
+                _ => add(self.sink(place, turn.slices), place == Place::Output && is_huge)?,
+            }
+        }
+        if routes.iter().any(Route::needs_scratch) {
+            add(self.sink(Place::Scratch, turn.slices), false)?;
         }
         if routes.iter().any(Route::needs_parcel) {
-            add(self.parcels.last()?.sink(0..len), is_held && self.detour != Some(Distance::Near))?;
+            add(self.parcels.last()?.sink(0..len), streams_to_parcel)?;
         }
         for Route { edge, via, carrier } in routes {
             let edge = &self.edges[*edge];
@@ -172,8 +168,11 @@ impl Transfer {
                     let link = roster.mapping(edge.rank, turn.peers)?;
                     add(
                         link.map_mut(grant, at..at + len),
-                        is_held || (*via == Via::Written && is_huge),
+                        streams_to_peer || (*via == Via::Written && is_huge),
                     )?
+                }
+                Carrier::Tray(tray) => {
+                    add(roster.mapping(edge.rank, turn.peers)?.map_mut(tray, 0..len), false)?
                 }
                 Carrier::Link(_, at, Origin::Outgoing) => {
                     add(edge.outgoing.as_ref()?.sink(at..at + len), false)?
@@ -185,7 +184,7 @@ impl Transfer {
     }
 
     /// Folds the sources into every sink that is memory of this host.
-    fn fold(&self, routes: &Routes, roster: &Roster, turn: &Turn<'_>) -> Result<(), Error> {
+    fn fold(&self, routes: &[Route], roster: &Roster, turn: &Turn<'_>) -> Result<(), Error> {
         let unfit =
             || Error::Invalid(format!("the plan's step does not fit its buffers: {:?}", self.step));
         let mut sinks = Sinks::new();
@@ -198,12 +197,13 @@ impl Transfer {
                         || Error::protocol(rank, "its partial is not the one that the plan has"),
                     )?
                 }
-                _ => self.source(place, self.step.block, turn.slices).ok_or_else(unfit)?,
+                _ => self.source(place, turn.slices).ok_or_else(unfit)?,
             });
         }
-        let store = |sources: &[Source<'_>], sinks: &[Sink<'_>], stores| match sources {
-            &[source] => {
-                sinks.iter().for_each(|sink| sink.store_from(source, stores));
+        let store = |sources: &[Source<'_>], sinks: &[Sink<'_>], stores| match (sources, sinks) {
+            (_, []) => Ok(()),
+            (&[source], [sink]) => {
+                sink.store_from(source, stores);
                 Ok(())
             }
             _ => Error::unless_folded((self.job.kernel)(sources, sinks, stores)),
@@ -212,7 +212,7 @@ impl Transfer {
             ([], _) => store(&sources, &sinks, Stores::Streaming),
             (_, []) => store(&sources, &sinks, Stores::Cached),
             // In one pass, the waits for the sources and for the sinks overlap.
-            ([_], _) if sources.len() > 1 => store(&sources, &sinks, Stores::Mixed),
+            ([_], _) => store(&sources, &sinks, Stores::Mixed),
             (cached @ [first, ..], streamed) => {
                 store(&sources, cached, Stores::Cached)?;
                 store(&[first.source()], streamed, Stores::Streaming)
@@ -223,49 +223,63 @@ impl Transfer {
     /// After the fold: writes and notices, and word that the partials are used up.
     fn send(
         &mut self,
-        routes: &Routes,
+        routes: &[Route],
         roster: &mut Roster,
         turn: &mut Turn<'_>,
     ) -> Result<(), Error> {
-        let (key, block, len) = (self.key, self.step.block, self.range(self.step.block, 0).len());
+        let (key, block, len) = (self.key, self.step.block, self.bytes.len());
         if self.step.sinks.contains(&Place::Output) {
             self.hold(block);
         }
         for rank in peers_in(&self.step.sources) {
             let index = self.index_of(rank);
             let edge = &mut self.edges[index];
-            if let Some((_, Via::Staged)) = edge.partials.pop_front() {
-                edge.stage_folded += 1;
-                if edge.to_hear.partials != 0
-                    && let Some(link) = roster.sending(rank, turn.peers)
-                {
-                    Folded { key }.send(link, roster.channel, 0);
+            match edge.partials.pop_front() {
+                Some((_, Via::Staged, _)) => {
+                    edge.stage_folded += 1;
+                    if edge.to_hear.partials != 0
+                        && let Some(link) = roster.sending(rank, turn.peers)
+                    {
+                        Folded { key }.send(link, roster.channel, 0);
+                    }
                 }
+                None | Some((.., NO_GRANT)) => {}
+                Some((.., tray)) => roster
+                    .granting(rank, turn.peers)
+                    .into_iter()
+                    .for_each(|link| link.release(tray)),
             }
         }
         for &Route { edge: index, via, carrier } in routes {
             let edge = &self.edges[index];
-            let link =
-                roster.sending(edge.rank, turn.peers).ok_or(Error::Left { rank: edge.rank })?;
+            let Some(link) = roster.sending(edge.rank, turn.peers) else {
+                return Err(Error::Left { rank: edge.rank });
+            };
             if let Carrier::Link(grant, at, origin) = carrier {
                 let from = match origin {
-                    Origin::Local(place) => self.lent(place, block),
+                    Origin::Local(place) => self.lent(place),
                     Origin::Outgoing => edge.outgoing.as_ref().map(|loan| (loan, at..at + len)),
                 };
                 from.and_then(|(loan, range)| link.write(loan, range, grant, at).ok()).ok_or_else(
                     || Error::protocol(edge.rank, "its grant does not cover a block"),
                 )?;
             }
-            let parcel = self.parcels.last().filter(|_| carrier == Carrier::Parcel);
-            let parcel = parcel.map_or(Ok(NO_GRANT), |parcel| link.grant(parcel, Access::Read))?;
+            let parcel = match (carrier, self.parcels.last()) {
+                (Carrier::Parcel, Some(parcel)) => link.grant(parcel, Access::Read)?,
+                (Carrier::Tray(tray), _) => link.pass(tray)?,
+                _ => NO_GRANT,
+            };
             let edge = &mut self.edges[index];
-            match via {
-                Via::Written | Via::Fetched => edge.to_send.results -= 1,
-                Via::Staged | Via::InPlace => edge.to_send.partials -= 1,
-            }
+            let left = match via {
+                Via::Written | Via::Fetched => &mut edge.to_send.results,
+                Via::Staged | Via::InPlace => &mut edge.to_send.partials,
+            };
+            *left -= 1;
             edge.staged += u64::from(via == Via::Staged);
             // Before the notice, so that the last one finds the peer's buffer free.
-            edge.release(false, link);
+            if *left == 0 {
+                edge.release(false, link);
+            }
             let notice =
                 Notice { key, block: block as u32, via: via as u32, bytes: len as u32, parcel };
             notice.send(link, roster.channel, 0);
