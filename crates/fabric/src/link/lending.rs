@@ -38,10 +38,9 @@ impl Link {
     /// Ends a grant from the peer, after all writes made so far. An unknown grant is ignored.
     /// A [tray](Self::tray) stays at this end, and counts as empty.
     pub fn release(&mut self, grant: Grant) {
-        if self.ends.grants.remove(grant).is_some() {
-            self.tell(kind::RELEASE, bytemuck::bytes_of(&grant));
-        } else {
-            self.trays.put_back(grant);
+        let granted = self.ends.grants.remove(grant).map(|_| grant);
+        if let Some(theirs) = granted.or_else(|| self.trays.put_back(grant)) {
+            self.tell(kind::RELEASE, bytemuck::bytes_of(&theirs));
         }
     }
 

@@ -245,7 +245,8 @@ impl Link {
             }
             kind::RELEASE => {
                 let grant: Grant = bytemuck::try_pod_read_unaligned(bytes).or(Err(MALFORMED))?;
-                grants.given.try_remove(grant.0 as usize).ok_or(MALFORMED)?;
+                let hold = grants.given.try_remove(grant.0 as usize);
+                hold.or_else(|| self.trays.on_release(grant)).ok_or(MALFORMED)?;
             }
             kind::PIECE => {
                 let (head, bytes) = bytes.split_at_checked(size_of::<Piece>()).ok_or(MALFORMED)?;
@@ -256,7 +257,7 @@ impl Link {
             }
             kind::TRAY => {
                 let tray = bytemuck::try_pod_read_unaligned(bytes).or(Err(MALFORMED))?;
-                self.trays.receive(tray).ok_or(MALFORMED)?;
+                self.trays.receive(tray, true).ok_or(MALFORMED)?;
             }
             _ => return Err(MALFORMED),
         }

@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 use super::outbox::kind;
 use super::{Grant, Link};
 use crate::Error;
-use crate::memory::{Mapping, Sink, Source, Stores, memfd};
+use crate::memory::{Hold, Loan, Mapping, Sink, Source, Stores, memfd};
 
 /// The most that a tray holds. Its pages count only once they are used.
 pub const TRAY_BYTES: usize = 256 << 10;
@@ -32,6 +32,10 @@ pub(crate) struct Trays {
     here: u32,
     /// Those of them that are empty. The one that was emptied last is last.
     empty: Vec<u32>,
+    /// A bit for each that came with a block, and is yet to be released.
+    full: u32,
+    /// For each that went with a block, until the peer has released it.
+    receipts: [Option<Hold>; 2 * BROUGHT as usize],
 }
 
 /// Where a message lies in a tray.
@@ -55,7 +59,7 @@ impl Trays {
         });
         let mut empty = Vec::with_capacity(2 * BROUGHT as usize);
         empty.extend(0..BROUGHT);
-        Ok(Self { files: Some([own?, peers?]), here: (1 << BROUGHT) - 1, empty })
+        Ok(Self { files: Some([own?, peers?]), here: (1 << BROUGHT) - 1, empty, ..Self::default() })
     }
 
     /// The index of a tray that is at this end, or if not `is_here` of one that is not.
@@ -84,25 +88,47 @@ impl Trays {
 
     /// Takes a tray that the peer has passed, if it was the peer's to pass.
     #[inline]
-    pub(super) fn receive(&mut self, tray: Grant) -> Option<()> {
-        self.here |= 1 << self.index(tray, false).filter(|_| self.files.is_some())?;
+    pub(super) fn receive(&mut self, tray: Grant, is_full: bool) -> Option<()> {
+        let index = self.index(tray, false).filter(|_| self.files.is_some())?;
+        self.here |= 1 << index;
+        self.receipts[index as usize] = None;
+        match is_full {
+            true => self.full |= 1 << index,
+            false => self.empty.push(index),
+        }
         Some(())
     }
 
+    /// Counts a full tray as empty, and returns the peer's name for it.
     #[inline]
-    pub(super) fn put_back(&mut self, tray: Grant) {
-        let index = self.index(tray, true).filter(|index| !self.empty.contains(index));
-        self.empty.extend(index);
+    pub(super) fn put_back(&mut self, tray: Grant) -> Option<Grant> {
+        let index = self.index(tray, true).filter(|index| self.full >> index & 1 == 1)?;
+        self.full &= !(1 << index);
+        self.empty.push(index);
+        Some(peers_name(index))
+    }
+
+    /// The peer has released a tray, which must have been passed to it with a block.
+    #[inline]
+    pub(super) fn on_release(&mut self, tray: Grant) -> Option<Hold> {
+        self.receipts[self.index(tray, false)? as usize].take()
     }
 
     /// Gives a tray up, and returns the peer's name for it.
     #[inline]
-    fn give(&mut self, tray: Grant) -> Option<Grant> {
+    fn give(&mut self, tray: Grant, receipt: Option<Hold>) -> Option<Grant> {
         let index = self.index(tray, true)?;
         self.here &= !(1 << index);
+        self.full &= !(1 << index);
         self.empty.retain(|&empty| empty != index);
-        Some(Grant(FIRST + (index ^ BROUGHT)))
+        self.receipts[index as usize] = receipt;
+        Some(peers_name(index))
     }
+}
+
+#[inline]
+fn peers_name(index: u32) -> Grant {
+    Grant(FIRST + (index ^ BROUGHT))
 }
 
 impl Link {
@@ -114,10 +140,11 @@ impl Link {
     }
 
     /// Passes a tray to the peer, and returns its name there. The peer can map it once it has seen
-    /// any later message, and keeps it for its own use by [releasing](Self::release) it.
+    /// any later message, and keeps it for its own use by [releasing](Self::release) it. Until then
+    /// `receipt` is not [idle](Loan::is_idle), so this end can tell when the link may close.
     #[inline]
-    pub fn pass(&mut self, tray: Grant) -> Result<Grant, Error> {
-        let theirs = self.trays.give(tray).ok_or(Error::BadGrant)?;
+    pub fn pass(&mut self, tray: Grant, receipt: &Loan) -> Result<Grant, Error> {
+        let theirs = self.trays.give(tray, Some(receipt.hold())).ok_or(Error::BadGrant)?;
         let record = self.ends.outbox.record(kind::TRAY, size_of::<Grant>());
         record.copy_from_slice(bytemuck::bytes_of(&theirs));
         Ok(theirs)
@@ -141,7 +168,7 @@ impl Link {
             .split_at_mut(header_len);
         fill(header);
         Sink::from(place).store_from(payload, Stores::Cached);
-        let tray = self.trays.give(tray).expect("the tray is at this end");
+        let tray = self.trays.give(tray, None).expect("the tray is at this end");
         let laid = Laid { tray, start: start as u32, len: len as u32 };
         let record = self.ends.outbox.record(kind::LAID, size_of::<Laid>());
         record.copy_from_slice(bytemuck::bytes_of(&laid));
@@ -170,8 +197,7 @@ impl Link {
     #[inline(never)]
     pub(super) fn keep_tray(&mut self, tray: Grant) {
         self.peeked_tray = None;
-        self.trays.receive(tray);
-        self.trays.put_back(tray);
+        self.trays.receive(tray, false);
     }
 }
 
@@ -179,7 +205,7 @@ impl Link {
 mod tests {
     use super::*;
     use crate::sim::Sim;
-    use crate::{MAX_MAPPED_MESSAGE, Pool};
+    use crate::{Buffer, MAX_MAPPED_MESSAGE, Pool};
 
     fn pair() -> [Link; 2] {
         let pool = Pool::new().unwrap();
@@ -191,18 +217,22 @@ mod tests {
         let [mut near, mut far] = pair();
         assert_eq!(near.tray(TRAY_BYTES + 1), None);
         let (end, mut seen) = (TRAY_BYTES - 1..TRAY_BYTES, [0]);
+        let receipt = Loan::from(Buffer::default());
         for byte in 1..=BROUGHT as u8 {
             let tray = near.tray(TRAY_BYTES).unwrap();
             assert!(near.map_mut(tray, 0..TRAY_BYTES + 1).is_none());
             near.map_mut(tray, end.clone()).unwrap().copy_from([byte][..].into());
-            let theirs = near.pass(tray).unwrap();
-            assert!(near.map(tray, 0..1).is_none() && near.pass(tray).is_err());
+            let theirs = near.pass(tray, &receipt).unwrap();
+            assert!(near.map(tray, 0..1).is_none() && near.pass(tray, &receipt).is_err());
             assert!(far.map(theirs, 0..1).is_none());
             near.flush();
             assert_eq!(far.peek(), None);
             Sink::from(&mut seen[..]).copy_from(far.map(theirs, end.clone()).unwrap());
             assert!(seen == [byte] && far.tray(1) != Some(theirs));
+            assert!(near.peek().is_none() && !receipt.is_idle());
             (0..2).for_each(|_| far.release(theirs));
+            far.flush();
+            assert!(near.peek().is_none() && receipt.is_idle() && near.failure().is_none());
             assert_eq!(far.tray(1), Some(theirs));
         }
         assert_eq!((near.tray(1), far.trays.empty.len()), (None, 2 * BROUGHT as usize));
@@ -230,6 +260,8 @@ mod tests {
             (kind::TRAY, &[own], false),
             (kind::TRAY, &[none], false),
             (kind::TRAY, &[0], false),
+            (kind::RELEASE, &[own], false),
+            (kind::RELEASE, &[peers], false),
             (kind::LAID, &[peers, TRAY_BYTES as u32 - 1, 1], true),
             (kind::LAID, &[peers, TRAY_BYTES as u32, 1], false),
             (kind::LAID, &[peers, u32::MAX, 2], false),

@@ -146,6 +146,10 @@ impl Courier {
     }
 
     fn conclude(&mut self, cached_s: f64, streamed_s: f64) {
+        // Runs may have had nothing to time, and then there is no case for streaming.
+        if (cached_s + streamed_s).is_infinite() {
+            return (self.distance, self.rest) = (None, REST[0]);
+        }
         let distance = if cached_s - streamed_s > FAR_S { Distance::Far } else { Distance::Near };
         let distance = (streamed_s < cached_s).then_some(distance);
         let is_confirmed = distance.is_some() && distance == self.distance;
@@ -201,6 +205,18 @@ mod tests {
         for _ in 0..1000 {
             assert_eq!(idle.stores(), Stores::Cached);
             idle.next_run();
+        }
+    }
+
+    #[test]
+    fn runs_with_nothing_to_time_do_no_lasting_harm() {
+        for before in 0..50 {
+            let mut courier = Courier::default();
+            streamed(&mut courier, before, || [0.4, 0.03]);
+            (0..1000).for_each(|_| courier.next_run());
+            assert_eq!(courier.distance, None);
+            streamed(&mut courier, (REST[0] + 4 * SAMPLES) as usize, || [0.4, 0.03]);
+            assert_eq!(courier.distance, Some(Distance::Far));
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
@@ -65,13 +66,14 @@ impl Mapping {
         if alignment(len) == page_size() {
             return Self::at(map(ptr::null_mut(), populate)?, len);
         }
-        let mapping = Self::reserve(len)?;
+        // A failure may leave a hole, which another thread can take. So the range is then not unmapped.
+        let mapping = ManuallyDrop::new(Self::reserve(len)?);
         if fault {
             map(mapping.start.as_ptr(), MapFlags::FIXED)?;
             mapping.ask_for_huge_pages();
         }
         map(mapping.start.as_ptr(), MapFlags::FIXED | populate)?;
-        Ok(mapping)
+        Ok(ManuallyDrop::into_inner(mapping))
     }
 
     fn at(start: *mut c_void, len: usize) -> io::Result<Self> {

@@ -192,7 +192,7 @@ impl Engine {
         let (moved, used, again) = (turn.moved, GROUP_TURN_BYTES - turn.allowance, turn.again);
         let lingers = group.leaving.is_some() && !group.roster.spares.are_idle();
         let formed = group.forming.is_some() && self.form(index);
-        // No message says when peers have let go of a leaver's parcels.
+        // No message says when peers have let go of a leaver's parcels and trays.
         let result = (moved || formed, used, again || formed || lingers);
         if self.groups[index].finish_leaving(&mut self.peers, &mut self.resources) {
             self.form(index);

@@ -17,6 +17,13 @@ pub struct Layout {
     blocks_per_share: u64,
 }
 
+/// Where these `bytes` of the vector lie in memory that holds it from `start` on. If that memory
+/// lacks them, the range is one that no memory has.
+#[inline(always)]
+pub(crate) fn from(start: usize, bytes: &Range<usize>) -> Range<usize> {
+    bytes.start.wrapping_sub(start)..bytes.end.wrapping_sub(start)
+}
+
 impl Layout {
     /// `len` bytes in `shares` shares of one block each.
     ///

@@ -42,6 +42,7 @@ pub use circulant::overlay;
 pub use cost::{Choice, Cost, Prediction};
 pub use hosts::Hosts;
 pub use layout::Layout;
+pub(crate) use layout::from;
 pub use schedule::{Schedule, UnknownSchedule};
 pub use sequential::Sequential;
 pub use step::{Place, Plan, Rank, Shape, Step};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use verbcast_schedule::engine::{Error, Outgoing, Settings, Tuning, Until};
 use verbcast_schedule::plan::Schedule;
 
-use crate::application::{Member, name, output, rank};
+use crate::application::{Member, Operation, name, output, rank};
 use crate::folds::{allreduce, fold};
 use crate::world::{World, for_seeds};
 
@@ -38,6 +38,30 @@ fn members_leave_and_close_right_after_their_last_call() {
                 world.leave(group[call.node]);
                 closing.push(group[call.node]);
                 assert!(*output(call.outcome()) == *expected);
+            }
+            close(world, &closing) && closing.len() == members
+        });
+    });
+}
+
+#[test]
+fn a_member_that_is_slow_to_copy_outlasts_those_that_leave_and_close() {
+    for_seeds(120, |seed| {
+        let members = 2 + seed as usize % 2;
+        let mut world = World::new(seed, members).gathered();
+        let (group, len) = (world.form_all(), world.pick(&[40_000, 100_000]));
+        let inputs: Vec<_> = (0..members).map(|_| world.bytes(len)).collect();
+        let call = allreduce(world.random.usize(..3), len);
+        let start = |me: usize| world.start(group[me], call, [&inputs[me], &inputs[0]]);
+        let (mut calls, mut closing) = (Vec::from_iter((0..members).map(start)), Vec::new());
+        // A call on slices moves only when it is asked, while its engine takes in all messages.
+        world.within(Duration::from_secs(20), |world| {
+            let asked = world.random.u32(..30) == 0;
+            let is_done = |call: &mut Operation| (asked || call.node != 0) && call.is_done(world);
+            for call in calls.extract_if(.., is_done).collect::<Vec<_>>() {
+                world.leave(group[call.node]);
+                closing.push(group[call.node]);
+                assert!(*output(call.outcome()) == *fold(&inputs));
             }
             close(world, &closing) && closing.len() == members
         });

@@ -13,7 +13,7 @@ use crate::engine::Error;
 use crate::engine::group::{Member, Roster};
 use crate::engine::message::{Credit, Data, Fixed, Open, head_of};
 use crate::engine::peers::Peers;
-use crate::plan::Rank;
+use crate::plan::{Rank, from};
 
 /// How many compiled plans a group keeps.
 const PROGRAMS: usize = 64;
@@ -169,17 +169,11 @@ impl<'a> Run<'a> {
         Ok(true)
     }
 
-    /// The share at hand, in memory that holds the vector from `start` on.
-    #[inline(always)]
-    fn share_from(&self, start: usize) -> Range<usize> {
-        self.share.start.wrapping_sub(start)..self.share.end.wrapping_sub(start)
-    }
-
     #[inline(always)]
     fn source(&self, place: Local) -> Source<'a> {
         match place {
             Local::Input if self.in_shares => {
-                self.input.slice(self.share_from(self.starts[0])).expect(HAS_SHARE)
+                self.input.slice(from(self.starts[0], &self.share)).expect(HAS_SHARE)
             }
             Local::Input => self.input,
             _ => self.sink(place).source(),
@@ -194,7 +188,7 @@ impl<'a> Run<'a> {
             Local::Scratch => (scratch, 0),
             Local::Spare | Local::Input => (spare, 0),
         };
-        if self.in_shares { whole.slice(self.share_from(start)).expect(HAS_SHARE) } else { whole }
+        if self.in_shares { whole.slice(from(start, &self.share)).expect(HAS_SHARE) } else { whole }
     }
 
     #[inline(always)]

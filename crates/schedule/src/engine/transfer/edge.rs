@@ -146,6 +146,7 @@ impl Edge {
         open: &mut Open,
         [input, output]: [&Loan; 2],
         detour: Option<Distance>,
+        block_bytes: usize,
         link: &mut Link,
     ) -> Result<(), Error> {
         // Where a peer on this host cannot map the output, this end copies all results itself.
@@ -156,7 +157,7 @@ impl Edge {
             open.read_output = link.grant(output, Access::Read)?;
         }
         let hides_input = || match detour {
-            Some(Distance::Near) if self.tray(0, link).is_some() => true,
+            Some(Distance::Near) if self.tray(block_bytes, link).is_some() => true,
             _ => self.is_far || detour == Some(Distance::Far),
         };
         if self.planned.passes_input && !hides_input() && link.shares(input) {

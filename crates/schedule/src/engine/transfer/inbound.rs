@@ -1,11 +1,10 @@
 //! What peers tell a transfer, and the results that it copies from them.
 
-use super::memory::from;
 use super::{Edge, Transfer, Via};
 use crate::engine::Error;
 use crate::engine::group::{Roster, Turn};
 use crate::engine::message::{NO_GRANT, Notice, Open, Stage};
-use crate::plan::Rank;
+use crate::plan::{Rank, from};
 
 impl Transfer {
     /// The peer of edge `index`, and whether its opening has come.

@@ -4,12 +4,12 @@
 use std::mem;
 use std::ops::Range;
 
-use verbcast_fabric::{Loan, Pool, Sink, Source};
+use verbcast_fabric::{Buffer, Loan, Pool, Sink, Source};
 
 use super::Transfer;
 use crate::engine::Error;
 use crate::engine::group::Turn;
-use crate::plan::Place;
+use crate::plan::{Place, from};
 
 /// With this many spares that have rested and none that fits, the idle ones go back to the pool.
 const SPARES: usize = 8;
@@ -30,6 +30,8 @@ pub(in crate::engine) struct Spares {
     loans: Vec<Loan>,
     /// Whether one has been asked for since the last tick.
     wanted: bool,
+    /// Is not idle while a peer has yet to read a tray.
+    receipt: Option<Loan>,
 }
 
 impl Spares {
@@ -56,9 +58,13 @@ impl Spares {
         self.loans.push(loan);
     }
 
-    /// Whether no peer needs any of them.
+    pub(super) fn receipt(&mut self) -> &Loan {
+        self.receipt.get_or_insert_with(|| Buffer::default().into())
+    }
+
+    /// Whether no peer needs any of them, or a tray.
     pub(in crate::engine) fn are_idle(&self) -> bool {
-        self.loans.iter().all(Loan::is_idle)
+        self.loans.iter().chain(&self.receipt).all(Loan::is_idle)
     }
 
     /// A group that has stopped using its spares gives them back.
@@ -67,13 +73,6 @@ impl Spares {
             self.loans.retain(|loan| !loan.is_idle());
         }
     }
-}
-
-/// Where these `bytes` of the vector lie in memory that holds it from `start` on. If that memory
-/// lacks them, the range is one that no memory has.
-#[inline]
-pub(super) fn from(start: usize, bytes: &Range<usize>) -> Range<usize> {
-    bytes.start.wrapping_sub(start)..bytes.end.wrapping_sub(start)
 }
 
 impl Transfer {

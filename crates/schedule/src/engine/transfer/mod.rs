@@ -246,7 +246,7 @@ impl Transfer {
                     is_far: self.handing.is_far.into(),
                     starts: [starts[0] as u64, starts[1] as u64],
                 };
-                edge.open(&mut open, loans, self.handing.detour, link)?;
+                edge.open(&mut open, loans, self.handing.detour, layout.block_bytes(), link)?;
                 open.send(link, roster.channel, 0);
                 turn.moved = true;
             }

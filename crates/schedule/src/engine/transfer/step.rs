@@ -266,7 +266,7 @@ impl Transfer {
             }
             let parcel = match (carrier, self.parcels.last()) {
                 (Carrier::Parcel, Some(parcel)) => link.grant(parcel, Access::Read)?,
-                (Carrier::Tray(tray), _) => link.pass(tray)?,
+                (Carrier::Tray(tray), _) => link.pass(tray, roster.spares.receipt())?,
                 _ => NO_GRANT,
             };
             let edge = &mut self.edges[index];
