@@ -36,6 +36,11 @@ def guests(args: Namespace) -> list[list[str]]:
     return [[]] if args.mode in ("rxe", "perftest") or vars(args).get("fabric") == "rxe" else []
 
 
+def keep_cores_awake() -> None:
+    """Until this process ends. A host seldom moves a virtual core that never halts."""
+    os.write(os.open("/dev/cpu_dma_latency", os.O_WRONLY), bytes(4))
+
+
 def main() -> int:
     args = options.parse()
     ours = Verbcast(os.path.abspath(args.verbcast or build_verbcast()))
@@ -46,6 +51,8 @@ def main() -> int:
         rxe = [f"{SCRIPTS}/rxe", "--timeout", "7200"]
         return max(subprocess.call([*rxe, *boot, "--", *again]) != 0 for boot in boots)
 
+    if args.awake:
+        keep_cores_awake()
     race = Race(args.rounds)
     match args.mode:
         case "shm" | "crowded" | "rxe":

@@ -89,6 +89,7 @@ def parse() -> argparse.Namespace:
             shown = f"{meaning} (default {default})" if default else meaning
             sub.add_argument(f"--{option}", type=kind, default=default or None, help=shown)
         sub.add_argument("--verbcast", metavar="FILE", help="use this binary, and build none")
+        sub.add_argument("--awake", action="store_true", help="let no core idle; takes root")
         sub.add_argument("--in-guest", action="store_true", help=argparse.SUPPRESS)
         sub.set_defaults(touch=False, buffers="registered", plot=None)
         return sub
