@@ -123,12 +123,15 @@ proptest! {
     }
 
     #[test]
-    fn every_kind_of_store_copies_at_any_alignment(len in 0..5000usize, from in 0..70usize, at in 0..70usize) {
+    fn every_kind_of_store_copies_at_any_alignment(len in prop_oneof![0..5000usize, 8000..20_000usize], from in 0..70usize, at in 0..70usize) {
         let bytes = Vec::from_iter((0..from + len).map(|index| (index % 251 + 1) as u8));
         for stores in [Stores::Cached, Stores::Streaming, Stores::Mixed] {
-            let mut target = vec![0; at + len + 70];
-            Sink::from(&mut target[at..at + len]).store_from(bytes[from..].into(), stores);
-            prop_assert!(target == [&vec![0; at][..], &bytes[from..], &[0; 70]].concat());
+            for by_lines in [false, true] {
+                let mut target = vec![0; at + len + 70];
+                let store = if by_lines { Sink::store_by_lines_from } else { Sink::store_from };
+                store(Sink::from(&mut target[at..at + len]), bytes[from..].into(), stores);
+                prop_assert!(target == [&vec![0; at][..], &bytes[from..], &[0; 70]].concat());
+            }
         }
     }
 }

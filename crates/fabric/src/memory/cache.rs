@@ -2,6 +2,9 @@
 
 use std::sync::LazyLock;
 
+/// A shorter copy does not make up for the start of a string instruction.
+const OVERWRITTEN_BYTES: usize = 8 << 10;
+
 /// A cache, and how many cores share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Cache {
@@ -61,6 +64,24 @@ impl Caches {
     pub fn lap_bytes(self, touches: usize) -> usize {
         let lap = (3 * self.own.bytes).min(self.last.bytes / self.last.cores / 2);
         if touches > self.own.bytes { 0 } else { lap }
+    }
+
+    /// Whether a copy of `len` bytes replaces lines without fetching them from the core that has them.
+    ///
+    /// `rep movsb` does, but is slow to read another core's lines up to Zen 4. No flag tells of that,
+    /// so one that came with Zen 5 stands in.
+    #[inline]
+    pub fn overwrites(len: usize) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        let can = || is_x86_feature_detected!("ermsb") && is_x86_feature_detected!("avxvnni");
+        #[cfg(not(target_arch = "x86_64"))]
+        let can = || false;
+        len >= OVERWRITTEN_BYTES && can()
+    }
+
+    /// Whether work that `touches` so much stays near enough to its core for a second copy to be cheap.
+    pub fn affords_copy(self, touches: usize) -> bool {
+        touches <= 4 * self.own.bytes
     }
 
     /// Starts to bring a line into this core's cache, and with `to_write` out of all others.

@@ -45,10 +45,26 @@ impl Stores {
     ///
     /// # Safety
     /// Both are valid for so many lines and do not overlap, and `to` is aligned to a line.
-    pub(super) unsafe fn copy_lines(self, from: *const [u8; 64], to: *mut [u8; 64], lines: usize) {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    pub(super) unsafe fn copy_lines(
+        self,
+        from: *const [u8; 64],
+        to: *mut [u8; 64],
+        lines: usize,
+        overwrites: bool,
+    ) {
         // SAFETY: the caller's promise, and the processor has been asked for the instructions.
         unsafe {
             match self {
+                // Its stores may land in any order, but all before any later one.
+                #[cfg(target_arch = "x86_64")]
+                Self::Cached | Self::Mixed if overwrites => std::arch::asm!(
+                    "rep movsb",
+                    inout("rsi") from => _,
+                    inout("rdi") to => _,
+                    inout("rcx") 64 * lines => _,
+                    options(nostack, preserves_flags),
+                ),
                 #[cfg(target_arch = "x86_64")]
                 _ if is_x86_feature_detected!("avx512f") => {
                     copy_in_one_piece(from, to, lines, self)
@@ -76,7 +92,7 @@ impl Stores {
 }
 
 /// A line that is stored by one instruction leaves sooner than one that is put together. And the
-/// C library's `rep movsb` asks for few lines at a time, which tells when another core has them.
+/// C library would use `rep movsb`, which pays only where it [overwrites](Caches::overwrites).
 ///
 /// # Safety
 /// As for [`Stores::copy_lines`], and a fence follows if it streams.

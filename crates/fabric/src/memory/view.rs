@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr;
 
-use super::Stores;
+use super::{Caches, Stores};
 
 /// From this length on, a copy gains by going line by line.
 const LINES_BYTES: usize = 2048;
@@ -103,13 +103,25 @@ impl<'a> Sink<'a> {
     /// If the lengths differ.
     #[inline]
     pub fn store_from(self, source: Source<'_>, stores: Stores) {
+        self.store(source, stores, true);
+    }
+
+    /// Like [`store_from`](Self::store_from), but never [overwrites](Caches::overwrites). So it is
+    /// as slow as a fold where another core has the lines, and its time tells whether one does.
+    #[inline]
+    pub fn store_by_lines_from(self, source: Source<'_>, stores: Stores) {
+        self.store(source, stores, false);
+    }
+
+    #[inline]
+    fn store(self, source: Source<'_>, stores: Stores, may_overwrite: bool) {
         match stores {
             Stores::Cached if self.len < LINES_BYTES => self.copy_from(source),
-            _ => self.store_lines_from(source, stores),
+            _ => self.store_long(source, stores, may_overwrite),
         }
     }
 
-    fn store_lines_from(self, source: Source<'_>, stores: Stores) {
+    fn store_long(self, source: Source<'_>, stores: Stores, may_overwrite: bool) {
         assert_eq!(self.len, source.len);
         let apart = self.start.addr().abs_diff(source.start.addr()) >= self.len;
         let head = self.start.align_offset(64);
@@ -122,7 +134,13 @@ impl<'a> Sink<'a> {
         // is whole aligned lines of the sink.
         unsafe {
             ptr::copy_nonoverlapping(from, self.start, head);
-            stores.copy_lines(from.add(head).cast(), self.start.add(head).cast(), lines);
+            let overwrites = may_overwrite && Caches::overwrites(self.len);
+            stores.copy_lines(
+                from.add(head).cast(),
+                self.start.add(head).cast(),
+                lines,
+                overwrites,
+            );
             ptr::copy_nonoverlapping(from.add(tail), self.start.add(tail), self.len - tail);
         }
     }

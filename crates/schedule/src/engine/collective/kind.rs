@@ -89,7 +89,7 @@ pub(in crate::engine) const BROADCAST: Method = Method {
         sinks
             .iter()
             .enumerate()
-            .for_each(|(at, sink)| sink.store_from(sources[0], kinds[at.min(1)]));
+            .for_each(|(at, sink)| sink.store_by_lines_from(sources[0], kinds[at.min(1)]));
         true
     },
     element_bytes: 1,

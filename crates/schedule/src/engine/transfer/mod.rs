@@ -130,7 +130,8 @@ impl Transfer {
         let neighbours = hosts.members()[hosts.of(roster.rank) as usize].len();
         self.job.layout = layout;
         self.stores = Stores::for_work(touched_bytes, neighbours);
-        self.handing.resize(touched_bytes, roster.planner.cost.crowded(roster.len()).is_none());
+        let has_own_core = roster.planner.cost.crowded(roster.len()).is_none();
+        self.handing.resize(touched_bytes, layout.block_bytes(), has_own_core);
         self.paced = cores.is_none() && byte_s * layout.block_bytes() as f64 >= PACED_STEP_S;
     }
 

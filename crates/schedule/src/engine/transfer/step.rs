@@ -3,7 +3,7 @@
 use std::mem;
 
 use smallvec::SmallVec;
-use verbcast_fabric::{Access, Sink, Source, Stores};
+use verbcast_fabric::{Access, Caches, Sink, Source, Stores};
 
 use super::route::{Carrier, Origin, Route, Routes};
 use super::{Edge, Transfer, Via, peers_in};
@@ -83,11 +83,12 @@ impl Transfer {
             turn.peers.flush_mapped();
             self.provide_memory(routes, roster, turn)?;
             let len = self.bytes.len();
-            let begun = routes.iter().any(Route::is_couriered).then(|| self.handing.begin(len));
-            self.fold(routes, roster, turn)?;
+            let begun =
+                routes.iter().any(Route::is_couriered).then(|| self.handing.begin(len)).flatten();
+            self.fold(routes, begun.is_some(), roster, turn)?;
             if routes.iter().any(Route::is_handed) {
                 let is_awaited = routes.iter().any(|it| it.via != Via::Written);
-                self.handing.count(begun.flatten(), len, is_awaited);
+                self.handing.count(begun, len, is_awaited);
             }
         }
         self.send(routes, roster, turn)?;
@@ -133,11 +134,12 @@ impl Transfer {
         &'a self,
         sinks: &mut Sinks<'a>,
         routes: &[Route],
+        overwrites: bool,
         roster: &Roster,
         turn: &'a Turn<'_>,
     ) -> Option<usize> {
         let (len, mut cached, is_huge) = (self.bytes.len(), 0, self.stores == Stores::Streaming);
-        let [streams_to_peer, streams_to_parcel] = self.handing.streams();
+        let [streams_to_peer, streams_to_parcel] = self.handing.streams(overwrites);
         let mut add = |sink: Option<Sink<'a>>, streams: bool| {
             sinks.push(sink?);
             if !streams {
@@ -184,11 +186,19 @@ impl Transfer {
     }
 
     /// Folds the sources into every sink that is memory of this host.
-    fn fold(&self, routes: &[Route], roster: &Roster, turn: &Turn<'_>) -> Result<(), Error> {
+    fn fold(
+        &self,
+        routes: &[Route],
+        is_timed: bool,
+        roster: &Roster,
+        turn: &Turn<'_>,
+    ) -> Result<(), Error> {
         let unfit =
             || Error::Invalid(format!("the plan's step does not fit its buffers: {:?}", self.step));
         let mut sinks = Sinks::new();
-        let cached = self.sinks(&mut sinks, routes, roster, turn).ok_or_else(unfit)?;
+        let overwrites =
+            !is_timed && self.step.sources.len() == 1 && Caches::overwrites(self.bytes.len());
+        let cached = self.sinks(&mut sinks, routes, overwrites, roster, turn).ok_or_else(unfit)?;
         let mut sources = SmallVec::<[Source<'_>; 8]>::new();
         for &place in &self.step.sources {
             sources.push(match place {
@@ -202,8 +212,12 @@ impl Transfer {
         }
         let store = |sources: &[Source<'_>], sinks: &[Sink<'_>], stores| match (sources, sinks) {
             (_, []) => Ok(()),
+            (&[source], _) if overwrites && stores == Stores::Cached => {
+                sinks.iter().for_each(|sink| sink.store_from(source, stores));
+                Ok(())
+            }
             (&[source], [sink]) => {
-                sink.store_from(source, stores);
+                sink.store_by_lines_from(source, stores);
                 Ok(())
             }
             _ => Error::unless_folded((self.job.kernel)(sources, sinks, stores)),
