@@ -42,6 +42,10 @@ impl Due {
     pub(super) fn any(self) -> bool {
         self.results != 0 || self.partials != 0
     }
+
+    fn blocks(self) -> u64 {
+        self.results + self.partials
+    }
 }
 
 /// What the plan says of an edge.
@@ -157,8 +161,8 @@ impl Edge {
             open.read_output = link.grant(output, Access::Read)?;
         }
         let hides_input = || match detour {
-            Some(Distance::Near) if self.tray(block_bytes, link).is_some() => true,
-            _ => self.is_far || detour == Some(Distance::Far),
+            Some(Distance::Near) if self.tray(block_bytes, true, link).is_some() => true,
+            _ => self.is_far || (detour.is_some() && open.is_far != 0),
         };
         if self.planned.passes_input && !hides_input() && link.shares(input) {
             open.read_input = link.grant(input, Access::Read)?;
@@ -170,16 +174,18 @@ impl Edge {
         Ok(())
     }
 
-    /// An empty tray for `len` bytes, on an edge that can bring it back.
+    /// An empty tray for `len` bytes, on an edge that can bring it back. Where fewer come than go,
+    /// they are kept for folds, which gain more.
     #[inline]
-    pub(super) fn tray(&self, len: usize, link: &Link) -> Option<Grant> {
-        link.tray(len).filter(|_| self.planned.to_hear.any())
+    pub(super) fn tray(&self, len: usize, is_folded: bool, link: &Link) -> Option<Grant> {
+        let Planned { to_send, to_hear, .. } = self.planned;
+        let needed = if is_folded { 1 } else { to_send.blocks() };
+        link.tray(len).filter(|_| to_hear.blocks() >= needed)
     }
 
     /// How many blocks have been sent.
     pub(super) fn sent(&self) -> u64 {
-        let (all, left) = (self.planned.to_send, self.to_send);
-        all.results - left.results + all.partials - left.partials
+        self.planned.to_send.blocks() - self.to_send.blocks()
     }
 
     /// Whether the peer still has a part to play.

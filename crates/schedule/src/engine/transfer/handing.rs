@@ -18,8 +18,6 @@ pub(super) struct Handing {
     pub(super) has_own_core: bool,
     /// How much other memory parcels and stages go through before one is used again.
     pub(super) lap_bytes: usize,
-    /// Whether the job stays in the core's own cache, where a near peer finds its lines.
-    is_held: bool,
     /// Whether a copy reaches even a far peer sooner through the caches than through memory.
     overwrites: bool,
     /// Set while peers hold on to the lines of the buffers. Blocks then go in trays. Without one,
@@ -37,11 +35,11 @@ impl Handing {
     /// For a job that touches so much memory at a member.
     pub(super) fn resize(&mut self, touched_bytes: usize, block_bytes: usize, has_own_core: bool) {
         let caches = Caches::here();
-        // Members that share a core share its cache too.
-        let lap_bytes = if has_own_core { caches.lap_bytes(touched_bytes) } else { 0 };
-        (self.has_own_core, self.is_held) = (has_own_core, lap_bytes != 0);
+        self.has_own_core = has_own_core;
         self.overwrites = Caches::overwrites(block_bytes) && caches.affords_copy(touched_bytes);
-        self.lap_bytes = if self.overwrites { 0 } else { lap_bytes };
+        // Members that share a core share its cache too.
+        let needs_lap = has_own_core && !self.overwrites;
+        self.lap_bytes = if needs_lap { caches.lap_bytes(touched_bytes) } else { 0 };
     }
 
     #[inline]
@@ -53,8 +51,8 @@ impl Handing {
         // Where members share cores, a time says more about who ran last than about the stores.
         self.is_measured = self.has_own_core && distances == Distances::Measured;
         self.is_far = distance == Some(Distance::Far);
-        // A trial compares stores alone, and a slice is copied in any case.
-        let gains = self.is_far || (self.is_held && !borrows);
+        // A trial compares stores alone, and near peers gain only from a lap.
+        let gains = self.is_far || !(borrows || self.lap_bytes == 0);
         let counted =
             |distance| if self.is_measured && self.overwrites { Distance::Near } else { distance };
         self.detour = distance.filter(|_| gains && !is_trying).map(counted);

@@ -108,7 +108,8 @@ impl Transfer {
         // On mapped links a sender copies as much as each receiver, so all cores are at work.
         let shares = self.handing.has_own_core && !fetches_all;
         let is_own_part = || shares && (step.block + 1).is_multiple_of(self.receivers + 1);
-        let (detour, tray) = (self.handing.detour, || edge.tray(self.bytes.len(), link));
+        let (detour, tray) =
+            (self.handing.detour, || edge.tray(self.bytes.len(), step.sources.len() > 1, link));
         // Several peers share one parcel, where each would need a tray of its own.
         let result_tray = || {
             let is_copied = detour.is_some() || self.borrows || fetches_all;
