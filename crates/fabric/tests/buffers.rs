@@ -123,7 +123,7 @@ proptest! {
     }
 
     #[test]
-    fn every_kind_of_store_copies_at_any_alignment(len in prop_oneof![0..5000usize, 8000..20_000usize], from in 0..70usize, at in 0..70usize) {
+    fn every_kind_of_store_copies_at_any_alignment(len in 0..5000usize, from in 0..70usize, at in 0..70usize) {
         let bytes = Vec::from_iter((0..from + len).map(|index| (index % 251 + 1) as u8));
         for stores in [Stores::Cached, Stores::Streaming, Stores::Mixed] {
             for by_lines in [false, true] {

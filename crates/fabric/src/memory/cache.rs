@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 /// A shorter copy does not make up for the start of a string instruction.
-const OVERWRITTEN_BYTES: usize = 8 << 10;
+const OVERWRITTEN_BYTES: usize = 2 << 10;
 
 /// A cache, and how many cores share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

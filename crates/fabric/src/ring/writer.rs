@@ -122,6 +122,7 @@ impl Writer {
             self.expected = match skipped {
                 // So many lines would be gone from the nearest cache before they are needed.
                 _ if used - skipped > BATCH_CAPACITY => 0..0,
+                _ if Caches::overwrites(used - skipped) => 0..0,
                 POLLED_BYTES => 0..used.max(BATCH_BYTES),
                 _ => skipped..used,
             };
