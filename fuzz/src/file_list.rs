@@ -44,7 +44,7 @@ fn entry(folder: Folder, name: &[u8], kind: Kind) -> Entry {
 }
 
 fn encoded(entries: &[Entry]) -> Vec<u8> {
-    entries.iter().flat_map(|entry| postcard::to_stdvec(entry).unwrap()).collect()
+    entries.iter().flat_map(|entry| postcard::to_vec(entry).unwrap()).collect()
 }
 
 #[cfg(test)]

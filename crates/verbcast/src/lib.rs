@@ -31,6 +31,7 @@ mod group;
 mod handle;
 mod lagged;
 mod launch;
+mod lock;
 mod mailbox;
 mod message;
 mod node;

@@ -10,10 +10,11 @@ use std::task::Waker;
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::MutexGuard;
 use verbcast_fabric::{Endpoint, Fabric};
 use verbcast_schedule::engine::{Engine, TICK};
 
+use crate::lock::Lock;
 use crate::waking;
 
 /// Idle turns that a waiter makes before it starts to yield its core, and before it sleeps. They
@@ -40,7 +41,7 @@ const LINGER: [Duration; 2] = [Duration::from_micros(8), Duration::from_micros(1
 const HASTY_POLLS: u32 = 255;
 
 pub(crate) struct Progress {
-    core: Mutex<Core>,
+    core: Lock<Core>,
     /// Set by each call, and cleared by the background thread.
     called: AtomicBool,
     /// Likewise, by each turn of a thread that waits.
@@ -67,7 +68,7 @@ struct Core {
 
 impl Progress {
     pub(crate) fn new(engine: Engine, endpoint: Endpoint) -> Self {
-        let core = Mutex::new(Core { engine, asleep: false, spins: SPINS[1], hasty: (0, 0) });
+        let core = Lock::new(Core { engine, asleep: false, spins: SPINS[1], hasty: (0, 0) });
         let (called, driven, crowded, relied_on, has_sockets, closing, background) =
             Default::default();
         Self {
@@ -120,6 +121,8 @@ impl Progress {
         self.called.store(true, Relaxed);
         if core.asleep || core.engine.needs_owner() {
             self.unlock(core);
+        } else {
+            self.core.unlock(core);
         }
     }
 
@@ -130,7 +133,7 @@ impl Progress {
         let was_asleep = std::mem::take(&mut core.asleep);
         let dials: Vec<_> = std::iter::from_fn(|| core.engine.next_dial()).collect();
         let (wakers, events) = (core.engine.take_wakers(), core.engine.take_events());
-        drop(core);
+        self.core.unlock(core);
         if was_asleep {
             self.endpoint.wake();
         }

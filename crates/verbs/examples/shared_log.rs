@@ -5,10 +5,12 @@
 //!
 //!     cargo run -p verbcast-verbs --example shared_log
 
+use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use verbcast_verbs::{Buffer, Completion, Device, Library, QueuePair, RemoteRange};
 
@@ -40,7 +42,7 @@ fn run() -> Result<()> {
         let socket = socket?;
         pairs.push(connect(&device, &socket)?);
         // This also tells the client that this end is connected.
-        postcard::to_io(&log.remote(), &socket)?;
+        tell(&socket, &log.remote())?;
     }
     clients.into_iter().try_for_each(|client| client.join().expect("a client does not panic"))?;
 
@@ -87,14 +89,24 @@ fn record(client: usize, number: usize) -> String {
 
 fn connect(device: &Device, socket: &TcpStream) -> Result<QueuePair> {
     let mut pair = QueuePair::new(device, &Default::default())?;
-    postcard::to_io(&pair.endpoint(), socket)?;
+    tell(socket, &pair.endpoint())?;
     pair.connect(&hear(socket)?)?;
     Ok(pair)
 }
 
-fn hear<T: DeserializeOwned>(socket: &TcpStream) -> Result<T> {
+/// Sends a length, and so many bytes.
+fn tell(mut socket: &TcpStream, value: &impl Serialize) -> Result<()> {
+    let bytes = postcard::to_vec(value)?;
+    Ok(socket.write_all(&[&[u8::try_from(bytes.len())?], &bytes[..]].concat())?)
+}
+
+fn hear<T: DeserializeOwned>(mut socket: &TcpStream) -> Result<T> {
     socket.set_read_timeout(Some(PATIENCE))?;
-    Ok(postcard::from_io((socket, &mut []))?.0)
+    let mut len = [0];
+    socket.read_exact(&mut len)?;
+    let mut bytes = vec![0; len[0].into()];
+    socket.read_exact(&mut bytes)?;
+    Ok(postcard::from_bytes(&bytes)?)
 }
 
 fn next(pair: &mut QueuePair) -> Result<Completion> {

@@ -221,7 +221,7 @@ fn endpoints_survive_serialising_and_unfit_ones_are_refused() {
     on_fake(Config::default(), |fake| {
         let mut pair = QueuePair::new(&open(fake, 0), &depths(1, 1)).unwrap();
         let good = pair.endpoint();
-        assert_eq!(postcard::from_bytes(&postcard::to_allocvec(&good).unwrap()), Ok(good));
+        assert_eq!(postcard::from_bytes(&postcard::to_vec(&good).unwrap()), Ok(good));
         for bad in [
             Endpoint { mtu_bytes: 0, ..good },
             Endpoint { max_message_bytes: 0, ..good },

@@ -137,9 +137,12 @@ impl Team for Pair {
 
     /// A piece that is not full is the last.
     fn send_bytes(&mut self, _: usize, bytes: &[u8]) -> Result<()> {
-        let pieces = bytes.chunks_exact(MAX_MESSAGE);
-        let last = pieces.remainder();
-        pieces.chain([last]).try_for_each(|piece| self.link.send(piece))?;
+        let (pieces, last) = bytes.as_chunks::<MAX_MESSAGE>();
+        pieces
+            .iter()
+            .map(|piece| &piece[..])
+            .chain([last])
+            .try_for_each(|piece| self.link.send(piece))?;
         self.link.flush();
         self.until(|link| (!link.has_backlog()).then_some(()))
     }

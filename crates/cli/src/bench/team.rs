@@ -21,7 +21,7 @@ pub trait Team {
     fn receive_bytes(&mut self) -> Result<Vec<u8>>;
 
     fn tell(&mut self, to: usize, value: &impl Serialize) -> Result<()> {
-        self.send_bytes(to, &postcard::to_stdvec(value)?)
+        self.send_bytes(to, &postcard::to_vec(value)?)
     }
 
     fn hear<V: DeserializeOwned>(&mut self) -> Result<V> {

@@ -126,8 +126,8 @@ impl List {
     }
 
     pub fn encode(&self) -> Result<Vec<u8>> {
-        let bytes =
-            self.entries.iter().try_fold(Vec::new(), |all, it| postcard::to_extend(it, all))?;
+        let mut bytes = Vec::new();
+        self.entries.iter().try_for_each(|entry| postcard::to_extend(entry, &mut bytes))?;
         ensure!(bytes.len() <= MAX_LIST_BYTES, "the names take over 1 GiB; copy them in parts");
         Ok(bytes)
     }

@@ -79,7 +79,7 @@ fn listen(line: &Line, chunks: &mpsc::Sender<(u64, Frozen)>) -> Result<()> {
 }
 
 fn report(line: &Line, report: &Report) -> Result<()> {
-    line.send(Outgoing::new(&postcard::to_stdvec(report)?))
+    line.send(Outgoing::new(&postcard::to_vec(report)?))
 }
 
 /// `place` is `to` as rank 0 would put it.

@@ -68,7 +68,7 @@ pub fn run(args: &Args, line: Arc<Line>) -> Result<()> {
     // A small message needs no relay, so a member may leave as soon as it has read this one.
     let why = verdict.as_ref().err().map_or(String::new(), |error| format!("{error:#}"));
     let why = &why.as_bytes()[..why.len().min(SMALL_BYTES)];
-    if line.send(Outgoing::new(why).header(&postcard::to_stdvec(&Order::Verdict)?)).is_ok() {
+    if line.send(Outgoing::new(why).header(&postcard::to_vec(&Order::Verdict)?)).is_ok() {
         _ = listener.join();
     }
     line.leave();
@@ -79,7 +79,7 @@ pub fn run(args: &Args, line: Arc<Line>) -> Result<()> {
 fn send(paths: &[PathBuf], opening: &Opening, mut stream: Stream) -> Result<[Amount; 2]> {
     let (line, board) = (stream.line.clone(), stream.board.clone());
     paths.iter().try_for_each(|path| look_at(path).map(drop))?;
-    write_part(&mut stream, &postcard::to_stdvec(opening)?)?;
+    write_part(&mut stream, &postcard::to_vec(opening)?)?;
     stream.ask()?;
 
     let source = Source::walk(paths, opening.job, &line.pulse)?;
@@ -152,7 +152,7 @@ impl Stream {
     fn send(&mut self) -> Result<()> {
         let mut chunk = mem::take(&mut self.chunk).freeze();
         chunk.truncate(mem::take(&mut self.used));
-        let header = postcard::to_stdvec(&Order::Chunk(self.offset))?;
+        let header = postcard::to_vec(&Order::Chunk(self.offset))?;
         self.offset += chunk.len() as u64;
         if chunk.is_empty() {
             Ok(())

@@ -21,7 +21,7 @@ pub(crate) struct Channel {
 
 /// A value, behind a 16-bit length.
 pub(super) fn framed(value: &impl Serialize) -> Result<Vec<u8>, Error> {
-    let bytes = postcard::to_stdvec(value).ok();
+    let bytes = postcard::to_vec(value).ok();
     let framed = bytes.and_then(|bytes| {
         Some([&u16::try_from(bytes.len()).ok()?.to_le_bytes()[..], &bytes].concat())
     });

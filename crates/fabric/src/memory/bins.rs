@@ -37,7 +37,7 @@ impl Bins {
     pub fn append(&self, bin: usize, bytes: &[u8]) -> Result<(), usize> {
         // Only `&mut self` reads the bytes, and getting that orders it after these writes.
         let claim = |used| (bytes.len() <= self.room - used).then(|| used + bytes.len());
-        let at = self.used[bin].0.fetch_update(Relaxed, Relaxed, claim);
+        let at = self.used[bin].0.try_update(Relaxed, Relaxed, claim);
         let at = bin * self.stride + at.map_err(|used| self.room - used)?;
         // SAFETY: the range lies within the bin, and the update gave it to this call alone. Nothing
         // refers to the buffer's bytes while `self` is shared.

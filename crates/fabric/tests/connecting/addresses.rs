@@ -29,7 +29,7 @@ proptest! {
     fn an_address_survives_text_and_serde(places in prop::collection::vec(place(), 1..=16), port: u16) {
         let first = address(&format!("{}:{port}", places.join("+")));
         prop_assert_eq!(&address(&first.to_string()), &first);
-        let bytes = postcard::to_stdvec(&first).unwrap();
+        let bytes = postcard::to_vec(&first).unwrap();
         prop_assert_eq!(&postcard::from_bytes::<Address>(&bytes).unwrap(), &first);
         let reversed: Vec<_> = places.iter().rev().map(|place| place.to_uppercase()).collect();
         prop_assert_eq!(address(&format!("{}:1", reversed.join("+"))).host(), first.host());

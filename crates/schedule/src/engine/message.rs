@@ -261,8 +261,8 @@ pub(super) enum GroupControl {
 impl Control {
     /// Returns `false` if the message is too long to send.
     pub(super) fn send(&self, link: &mut Link, channel: u32) -> bool {
-        let head = (channel << 8 | u32::from(CONTROL)).to_ne_bytes().to_vec();
-        postcard::to_extend(self, head).is_ok_and(|message| link.send(&message).is_ok())
+        let mut message = (channel << 8 | u32::from(CONTROL)).to_ne_bytes().to_vec();
+        postcard::to_extend(self, &mut message).is_ok() && link.send(&message).is_ok()
     }
 
     pub(super) fn parse(message: &[u8]) -> Option<Self> {

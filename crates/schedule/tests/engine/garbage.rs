@@ -95,7 +95,7 @@ fn post(id: u64, len: u64, block_bytes: u32) -> Vec<u8> {
 }
 
 fn control(channel: u32, value: impl Serialize) -> Vec<u8> {
-    postcard::to_extend(&value, (channel << 8).to_ne_bytes().to_vec()).unwrap()
+    [&(channel << 8).to_ne_bytes()[..], &postcard::to_vec(&value).unwrap()].concat()
 }
 
 #[test]

@@ -6,11 +6,12 @@ use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, MutexGuard};
 use verbcast_reduce::Tally;
 use verbcast_schedule::engine::{Engine, GroupId, Ticket};
 
 use super::Pair;
+use crate::lock::Lock;
 use crate::progress::Progress;
 use crate::{Element, Error, Group, Outgoing, Rank, Until};
 
@@ -51,7 +52,7 @@ struct Shared {
     progress: Weak<Progress>,
     group: GroupId,
     pair: Pair,
-    state: Mutex<State>,
+    state: Lock<State>,
     changed: Condvar,
 }
 
@@ -76,7 +77,7 @@ impl<T: Element> Sender<T> {
             progress: Arc::downgrade(&group.scope.progress),
             group: group.id,
             pair,
-            state: Mutex::new(State {
+            state: Lock::new(State {
                 tally,
                 flight: None,
                 statistics: Statistics::default(),
@@ -106,6 +107,8 @@ impl<T: Element> Sender<T> {
         state.statistics.merges += u64::from(merges);
         if state.flight.is_none() {
             self.shared.advance(state, &self.group.scope.progress);
+        } else {
+            self.shared.state.unlock(state);
         }
         Ok(())
     }

@@ -33,8 +33,8 @@ pub fn letters() -> Vec<Vec<u8>> {
     let failure = Error::Failed { rank: Rank(1), cause: Cause::GaveUp("a reason".into()) };
     let replies =
         [Reply::List(vec![arrival(0).address; 3]), Reply::Go(1.into()), Reply::Failed(failure)];
-    let request = postcard::to_stdvec(&Request::Arrive(arrival(1), Duration::from_secs(60)));
-    replies.iter().map(postcard::to_stdvec).chain([request]).flatten().collect()
+    let request = postcard::to_vec(&Request::Arrive(arrival(1), Duration::from_secs(60)));
+    replies.iter().map(postcard::to_vec).chain([request]).flatten().collect()
 }
 
 /// Whether rank 0 admits any of those who arrive on `link`.

@@ -156,7 +156,7 @@ impl CompletionQueue {
     pub(super) fn reserve(&self, needed: u32) -> Result<u32> {
         self.0
             .available
-            .fetch_update(Ordering::AcqRel, Ordering::Acquire, |left| left.checked_sub(needed))
+            .try_update(Ordering::AcqRel, Ordering::Acquire, |left| left.checked_sub(needed))
             .map_err(|available| Error::CompletionQueueFull { needed, available })?;
         Ok(self.0.serials.fetch_add(1, Ordering::Relaxed))
     }

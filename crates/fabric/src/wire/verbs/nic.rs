@@ -113,7 +113,7 @@ impl Nic {
         if self
             .budget
             .lockable
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(len))
+            .try_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(len))
             .is_err()
         {
             self.warn(len, "buffers may lock half of the memlock limit; raise it with `ulimit -l`");

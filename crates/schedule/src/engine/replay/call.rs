@@ -2,6 +2,7 @@
 
 use std::mem;
 
+use smallvec::SmallVec;
 use verbcast_fabric::Buffer;
 
 use super::log::{Data, Stamp};
@@ -41,8 +42,8 @@ impl Attempt {
         spins: u32,
     ) -> Result<Self, Error> {
         let mut result = match part.collective.starts_full(part.rank) {
-            true => smallvec::SmallVec::from_slice(output),
-            false => smallvec::smallvec![0; part.result_len()],
+            true => SmallVec::from(output),
+            false => std::iter::repeat_n(0, part.result_len()).collect(),
         };
         let operands = Operands::Slices(part.given(input, output), &mut result);
         Ok(match engine.start(group, &part.live(), operands, spins)? {

@@ -23,7 +23,7 @@ pub(super) type Region = Option<u64>;
 
 #[derive(Clone)]
 pub(super) enum Data {
-    Own(SmallVec<[u8; 16]>),
+    Own(SmallVec<u8, 16>),
     Shared(Frozen),
 }
 
@@ -102,7 +102,7 @@ pub struct LogEntry<'a> {
 
 impl Data {
     pub(super) fn copy_of(bytes: &[u8]) -> Self {
-        Self::Own(SmallVec::from_slice(bytes))
+        Self::Own(SmallVec::from(bytes))
     }
 }
 

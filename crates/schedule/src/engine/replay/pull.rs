@@ -86,7 +86,7 @@ fn post(
     letter: &Letter,
     body: &[u8],
 ) -> Result<(), Error> {
-    let header = postcard::to_stdvec(letter).expect("numbers serialise");
+    let header = postcard::to_vec(letter).expect("numbers serialise");
     let message = Outgoing::new(body).header(&header).until(Until::Free);
     engine.send(desk, Some(to), &message)?.into_iter().for_each(|ticket| engine.abandon(ticket));
     Ok(())

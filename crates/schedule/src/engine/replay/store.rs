@@ -46,7 +46,7 @@ impl<W: Write> Records<W> {
     }
 
     fn put_value(&mut self, value: &impl Serialize) -> io::Result<()> {
-        self.put_record(&postcard::to_stdvec(value).map_err(io::Error::other)?)
+        self.put_record(&postcard::to_vec(value).map_err(io::Error::other)?)
     }
 }
 

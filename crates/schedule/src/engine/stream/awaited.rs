@@ -14,7 +14,7 @@ pub(super) struct Wait {
     pub(super) wanted: usize,
     pub(super) got: usize,
     /// The receivers that may yet count, sorted.
-    pub(super) open: SmallVec<[Rank; 16]>,
+    pub(super) open: SmallVec<Rank, 16>,
     /// How many of the transfer and the log must still let go of the payload.
     pub(super) users: u8,
 }

@@ -47,7 +47,7 @@ impl Streams {
             let log = self.log(to, roster);
             for kept in &mut log.messages {
                 let lacking = held.iter().filter(|(_, held)| *held < kept.post.id);
-                let open: SmallVec<_> = lacking.map(|&(rank, _)| rank).collect();
+                let open: SmallVec<_, _> = lacking.map(|&(rank, _)| rank).collect();
                 kept.lacking = open.len() as u32;
                 kept.post.flags = kept.post.flags & !Post::ANSWER | Post::REPORT;
                 unfinished.extend((!open.is_empty()).then_some((kept.post, to, open)));

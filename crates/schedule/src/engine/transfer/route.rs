@@ -65,7 +65,7 @@ impl Route {
     }
 }
 
-pub(super) type Routes = SmallVec<[Route; 2]>;
+pub(super) type Routes = SmallVec<Route, 2>;
 
 impl Transfer {
     /// Where the `count`th staged partial of an edge lies in a stage of so many `blocks`.

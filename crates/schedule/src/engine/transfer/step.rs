@@ -16,7 +16,7 @@ use crate::plan::{Place, Rank};
 /// How many relaying steps later ones may pass.
 const LATE_STEPS: usize = 16;
 
-type Sinks<'a> = SmallVec<[Sink<'a>; 4]>;
+type Sinks<'a> = SmallVec<Sink<'a>, 4>;
 
 impl Transfer {
     /// Runs steps until one has to wait. Returns whether the plan has ended.
@@ -199,7 +199,7 @@ impl Transfer {
         let overwrites =
             !is_timed && self.step.sources.len() == 1 && Caches::overwrites(self.bytes.len());
         let cached = self.sinks(&mut sinks, routes, overwrites, roster, turn).ok_or_else(unfit)?;
-        let mut sources = SmallVec::<[Source<'_>; 8]>::new();
+        let mut sources = SmallVec::<Source<'_>, 8>::new();
         for &place in &self.step.sources {
             sources.push(match place {
                 Place::Peer(rank) => {

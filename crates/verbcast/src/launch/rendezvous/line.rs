@@ -22,7 +22,7 @@ pub(super) struct Letter {
 
 impl Letter {
     pub(super) fn new(value: &impl Serialize) -> Self {
-        let bytes = postcard::to_stdvec(value).expect("numbers, text and lists serialise");
+        let bytes = postcard::to_vec(value).expect("numbers, text and lists serialise");
         Self { bytes: bytes.into(), sent: 0 }
     }
 }
