@@ -4,42 +4,56 @@
 //! before a sleeper has woken. The background thread must get it all the same, for its heartbeats.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-/// After this long, a thread asks to be handed the lock. That idles it until the thread has woken.
+/// After this long, a thread asks to be handed the lock. It is handed over at most this often,
+/// since it then lies idle until that thread has woken.
 const PATIENCE: Duration = Duration::from_micros(500);
 
 pub(crate) struct Lock<T> {
     mutex: Mutex<T>,
     impatient: AtomicUsize,
+    next_handover: Mutex<Instant>,
 }
 
 impl<T> Lock<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self { mutex: Mutex::new(value), impatient: AtomicUsize::new(0) }
+        let next_handover = Mutex::new(Instant::now());
+        Self { mutex: Mutex::new(value), impatient: AtomicUsize::new(0), next_handover }
     }
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        self.mutex.try_lock_for(PATIENCE).unwrap_or_else(|| self.insist())
+        self.mutex.try_lock_for(PATIENCE).unwrap_or_else(|| self.insist(|| self.mutex.lock()))
     }
 
     /// Unlike dropping the guard, this lets a thread go first that has waited long.
     #[inline(always)]
     pub(crate) fn unlock(&self, held: MutexGuard<'_, T>) {
         if self.impatient.load(Relaxed) != 0 {
-            MutexGuard::unlock_fair(held);
+            self.hand_over(held);
         }
     }
 
     #[cold]
-    fn insist(&self) -> MutexGuard<'_, T> {
+    fn hand_over(&self, held: MutexGuard<'_, T>) {
+        let (now, mut next) = (Instant::now(), self.next_handover.lock());
+        if now >= *next {
+            *next = now + PATIENCE;
+            drop(next);
+            MutexGuard::unlock_fair(held);
+        }
+    }
+
+    /// Asks for the lock throughout a `wait` that ends by taking it, as one on a condition does.
+    #[cold]
+    pub(crate) fn insist<R>(&self, wait: impl FnOnce() -> R) -> R {
         self.impatient.fetch_add(1, Relaxed);
-        let held = self.mutex.lock();
+        let result = wait();
         self.impatient.fetch_sub(1, Relaxed);
-        held
+        result
     }
 }
 

@@ -92,7 +92,9 @@ impl System {
                 })
             }
         };
-        load().map_err(|error| Error::LibraryMissing { reason: error.to_string() })
+        load().map_err(|error| Error::LibraryMissing {
+            reason: std::error::Error::source(&error).unwrap_or(&error).to_string(),
+        })
     }
 }
 
@@ -176,10 +178,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_missing_library_is_an_error_that_names_the_package() {
+    fn a_missing_library_is_an_error_that_names_the_package_and_the_cause() {
         let error = System::load("libibverbs-absent.so.1").err().unwrap();
         assert!(matches!(error, Error::LibraryMissing { .. }));
         assert!(error.to_string().contains("ibverbs-providers"), "{error}");
+        assert!(error.to_string().contains("libibverbs-absent.so.1"), "{error}");
+        let lacking = System::load("libc.so.6").err().unwrap();
+        assert!(lacking.to_string().contains("undefined symbol: ibv_"), "{lacking}");
     }
 
     #[test]

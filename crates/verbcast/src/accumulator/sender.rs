@@ -120,7 +120,7 @@ impl<T: Element> Sender<T> {
         let wanted = state.statistics.additions;
         let waits =
             |state: &mut State| state.statistics.delivered < wanted && state.error.is_none();
-        self.shared.changed.wait_while_for(&mut state, waits, timeout);
+        self.shared.state.insist(|| self.shared.changed.wait_while_for(&mut state, waits, timeout));
         match state.statistics.delivered < wanted {
             true => state.check().map(|()| Flush::TimedOut),
             false => Ok(Flush::Delivered),
