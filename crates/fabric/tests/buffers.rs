@@ -137,6 +137,18 @@ proptest! {
 }
 
 #[test]
+fn a_long_copy_may_overlap_its_source() {
+    let bytes = Vec::from_iter((0..9000).map(|index| (index % 251) as u8));
+    for (from, to) in [(0, 16), (16, 0), (1, 3999), (4000, 0), (0, 4000)] {
+        let (mut copied, mut expected) = (bytes.clone(), bytes.clone());
+        let all = Sink::from(&mut copied[..]);
+        all.slice(to..to + 4000).unwrap().copy_from(all.source().slice(from..from + 4000).unwrap());
+        expected.copy_within(from..from + 4000, to);
+        assert!(copied == expected, "{from} to {to}");
+    }
+}
+
+#[test]
 fn a_loan_swaps_its_buffer_unless_it_is_frozen() {
     let pool = Pool::new().unwrap();
     let (mut loan, mut other) = (Loan::from(pool.copy_of(b"first").unwrap()), Buffer::default());

@@ -1,6 +1,7 @@
 //! How a group's collectives start and end, and the two that fold nothing. All members make the
 //! same calls, in the same order.
 
+use verbcast_fabric::Sink;
 use verbcast_schedule::engine::{Collective, Operands, Passage};
 
 use crate::trace::{self, Started};
@@ -205,7 +206,7 @@ impl Group {
             self.run_on_buffers(&collective, &mut input_copy, &mut output_copy)?;
         }
         if collective.writes_output(rank) {
-            output.copy_from_slice(&output_copy);
+            Sink::from(output).copy_from(output_copy[..].into());
         }
         Ok(())
     }

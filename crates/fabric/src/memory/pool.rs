@@ -8,7 +8,7 @@ use std::{fmt, io, mem};
 use parking_lot::Mutex;
 
 use super::region::Region;
-use super::{Buffer, Hold, memfd};
+use super::{Buffer, Hold, Sink, memfd};
 use crate::Error;
 
 /// Classes up to this size share arenas; each larger buffer has an arena of its own.
@@ -92,7 +92,7 @@ impl Pool {
     /// A buffer holding a copy of `bytes`.
     pub fn copy_of(&self, bytes: &[u8]) -> Result<Buffer, Error> {
         let (mut buffer, _) = self.take(bytes.len(), true)?;
-        buffer.copy_from_slice(bytes);
+        Sink::from(&mut buffer[..]).copy_from(bytes.into());
         Ok(buffer)
     }
 

@@ -66,9 +66,9 @@ impl Stores {
                     options(nostack, preserves_flags),
                 ),
                 #[cfg(target_arch = "x86_64")]
-                _ if is_x86_feature_detected!("avx512f") => {
-                    copy_in_one_piece(from, to, lines, self)
-                }
+                _ if is_x86_feature_detected!("avx512f") => copy_avx512(from, to, lines, self),
+                #[cfg(target_arch = "x86_64")]
+                _ if is_x86_feature_detected!("avx") => copy_avx(from, to, lines, self),
                 Self::Cached | Self::Mixed => to.copy_from_nonoverlapping(from, lines),
                 Self::Streaming => {
                     (0..lines).for_each(|at| Self::stream(to.add(at).cast(), *from.add(at)))
@@ -91,25 +91,31 @@ impl Stores {
     }
 }
 
-/// A line that is stored by one instruction leaves sooner than one that is put together. And the
-/// C library would use `rep movsb`, which pays only where it [overwrites](Caches::overwrites).
-///
-/// # Safety
-/// As for [`Stores::copy_lines`], and a fence follows if it streams.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512f")]
-unsafe fn copy_in_one_piece(from: *const [u8; 64], to: *mut [u8; 64], lines: usize, how: Stores) {
-    for at in 0..lines {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let line = x86::_mm512_loadu_si512(from.add(at).cast());
-            match how {
-                // Volatile, or the compiler would make the loop a call to the C library.
-                Stores::Cached | Stores::Mixed => {
-                    to.add(at).cast::<x86::__m512i>().write_volatile(line)
+/// Defines a copy in the widest vectors, as a line that is stored in one piece leaves sooner. The C
+/// library would use `rep movsb`, which pays only where it [overwrites](Caches::overwrites). On
+/// Zen 3 it is ten times as slow if the sink lies just past the source within a page.
+macro_rules! copy_in {
+    ($name:ident, $feature:literal, $vector:ident, $stream:ident) => {
+        /// # Safety
+        /// As for [`Stores::copy_lines`], and a fence follows if it streams.
+        #[cfg(target_arch = "x86_64")]
+        #[target_feature(enable = $feature)]
+        unsafe fn $name(from: *const [u8; 64], to: *mut [u8; 64], lines: usize, how: Stores) {
+            let (from, to) = (from.cast::<x86::$vector>(), to.cast::<x86::$vector>());
+            for at in 0..lines * (64 / size_of::<x86::$vector>()) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let vector = from.add(at).read_unaligned();
+                    match how {
+                        // Volatile, or the compiler would make the loop a call to the C library.
+                        Stores::Cached | Stores::Mixed => to.add(at).write_volatile(vector),
+                        Stores::Streaming => x86::$stream(to.add(at), vector),
+                    }
                 }
-                Stores::Streaming => x86::_mm512_stream_si512(to.add(at).cast(), line),
             }
         }
-    }
+    };
 }
+
+copy_in!(copy_avx512, "avx512f", __m512i, _mm512_stream_si512);
+copy_in!(copy_avx, "avx", __m256i, _mm256_stream_si256);

@@ -86,12 +86,21 @@ impl<'a> Sink<'a> {
         Some(Self { start: part.start.cast_mut(), len: part.len, ..self })
     }
 
-    /// Copies `source` here. The two may overlap.
+    /// Copies `source` here. The two may overlap. Unlike that of `copy_from_slice`, the time of a
+    /// long copy does not depend on where in their pages they lie.
     ///
     /// # Panics
     /// If the lengths differ.
     #[inline]
     pub fn copy_from(self, source: Source<'_>) {
+        match self.len {
+            ..LINES_BYTES => self.move_from(source),
+            len => self.store_long(source, Stores::for_work(2 * len, 1), true),
+        }
+    }
+
+    #[inline]
+    fn move_from(self, source: Source<'_>) {
         assert_eq!(self.len, source.len);
         // SAFETY: both views are valid for `len` bytes.
         unsafe { ptr::copy(source.start, self.start, self.len) };
@@ -116,7 +125,7 @@ impl<'a> Sink<'a> {
     #[inline]
     fn store(self, source: Source<'_>, stores: Stores, may_overwrite: bool) {
         match stores {
-            Stores::Cached if self.len < LINES_BYTES => self.copy_from(source),
+            Stores::Cached if self.len < LINES_BYTES => self.move_from(source),
             _ => self.store_long(source, stores, may_overwrite),
         }
     }
@@ -126,7 +135,7 @@ impl<'a> Sink<'a> {
         let apart = self.start.addr().abs_diff(source.start.addr()) >= self.len;
         let head = self.start.align_offset(64);
         if !apart || head > self.len {
-            return self.copy_from(source);
+            return self.move_from(source);
         }
         let (from, lines) = (source.start, (self.len - head) / 64);
         let tail = head + 64 * lines;

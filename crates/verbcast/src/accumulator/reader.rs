@@ -7,6 +7,7 @@ use std::time::Duration;
 use std::{fmt, iter};
 
 use parking_lot::{Condvar, Mutex};
+use verbcast_fabric::Sink;
 use verbcast_reduce::Tally;
 use verbcast_schedule::engine::{Delivery, Ended, Inbox, Listener};
 
@@ -97,7 +98,7 @@ impl<T: Element> Reader<T> {
             total.fill(self.identity);
             return Ok(Withdrawal { senders, ..Withdrawal::default() });
         };
-        bytemuck::cast_slice_mut(total).copy_from_slice(batch.vector());
+        Sink::from(bytemuck::cast_slice_mut(total)).copy_from(batch.vector().into());
         let (additions, batches, staleness) =
             (batch.additions, batch.pieces, batch.since.elapsed());
         Ok(Withdrawal { additions, batches, staleness, senders })

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use bytemuck::{bytes_of, pod_read_unaligned};
-use verbcast_fabric::Pool;
+use verbcast_fabric::{Pool, Sink};
 
 use super::log::Data;
 use super::pull::Want;
@@ -101,7 +101,7 @@ impl Part {
             return Some(0);
         } else {
             let start = if self.collective.in_place { extent.start } else { 0 };
-            output[start..][..result.len()].copy_from_slice(result);
+            Sink::from(&mut output[start..][..result.len()]).copy_from(result.into());
         }
         Some(result.len())
     }
