@@ -9,6 +9,10 @@ use verbcast_fabric::Frozen;
 use crate::engine::SMALL_BYTES;
 use crate::engine::message::Post;
 
+/// The C library copies more than this by `rep movsb`, which on Zen 3 crawls from a page's start
+/// to 16 bytes past one. Payloads of whole pages would meet that every time.
+const PIECE_BYTES: usize = 2048;
+
 pub(super) struct Kept {
     pub(super) post: Post,
     /// The payload, if it is large.
@@ -45,7 +49,9 @@ impl Log {
     #[inline]
     pub(super) fn keep(&mut self, post: Post, inline: [&[u8]; 2], payload: Frozen, lacking: u32) {
         let start = self.dropped_bytes.wrapping_add(self.bytes.len());
-        inline.into_iter().for_each(|bytes| self.bytes.extend(bytes));
+        for bytes in inline {
+            bytes.chunks(PIECE_BYTES).for_each(|piece| self.bytes.extend(piece));
+        }
         self.messages.push_back(Kept { post, payload, lacking, start });
     }
 
