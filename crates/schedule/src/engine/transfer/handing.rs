@@ -72,11 +72,12 @@ impl Handing {
         (self.is_measured && len >= TIMED_BYTES).then(|| self.courier.begin())?
     }
 
-    /// A block has been handed over, to a peer that may be waiting for it.
+    /// A block has been handed over. It does not count as awaited, since its reader loads it while
+    /// the next is being stored.
     #[inline]
-    pub(super) fn count(&mut self, begun: Option<Instant>, len: usize, is_awaited: bool) {
+    pub(super) fn count(&mut self, begun: Option<Instant>, len: usize) {
         if self.is_measured && len >= TIMED_BYTES {
-            self.courier.count(begun, len, is_awaited);
+            self.courier.count(begun, len, false);
             self.handed_bytes += len;
             if self.handed_bytes >= RUN_BYTES {
                 self.end_run();

@@ -87,8 +87,7 @@ impl Transfer {
                 routes.iter().any(Route::is_couriered).then(|| self.handing.begin(len)).flatten();
             self.fold(routes, begun.is_some(), roster, turn)?;
             if routes.iter().any(Route::is_handed) {
-                let is_awaited = routes.iter().any(|it| it.via != Via::Written);
-                self.handing.count(begun, len, is_awaited);
+                self.handing.count(begun, len);
             }
         }
         self.send(routes, roster, turn)?;
