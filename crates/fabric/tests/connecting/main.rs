@@ -11,10 +11,21 @@ use std::net::TcpStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use verbcast_fabric::{Address, Config, Endpoint, Error, Fabric, Key, Link};
 
+/// Its address is new. Linux may give a port out again, and few listeners here take their links,
+/// so one could still hold a link to the port's last owner.
 fn endpoint(key: u8, fabric: Option<Fabric>) -> Endpoint {
-    bind(|config| (config.key, config.fabric) = (Key::from([key; 32]), fabric)).unwrap()
+    static USED: Mutex<Vec<Address>> = Mutex::new(Vec::new());
+    loop {
+        let endpoint = bind(|it| (it.key, it.fabric) = (Key::from([key; 32]), fabric)).unwrap();
+        let mut used = USED.lock();
+        if !used.contains(endpoint.address()) {
+            used.push(endpoint.address().clone());
+            return endpoint;
+        }
+    }
 }
 
 /// An endpoint with key 1.
@@ -71,6 +82,18 @@ fn one_host_means_shared_memory_unless_either_end_forces_otherwise() {
     {
         assert_eq!(dial(&endpoint(1, a), &endpoint(1, b)).unwrap().fabric(), expected);
     }
+}
+
+#[test]
+fn an_address_that_is_used_again_gets_a_link_once_the_old_one_is_dropped() {
+    // An address of its own on the loopback network, so that no other test can take the port.
+    let at = |listen| bind(|config| config.listen = listen).unwrap();
+    let (listener, first) = (endpoint(1, None), at("127.0.0.78:0".parse().unwrap()));
+    let listen = first.address().to_string().parse().unwrap();
+    dial(&first, &listener).unwrap();
+    drop(first);
+    drop(outcome(&listener, &listener));
+    dial(&at(listen), &listener).unwrap();
 }
 
 #[test]
