@@ -86,14 +86,16 @@ fn one_host_means_shared_memory_unless_either_end_forces_otherwise() {
 
 #[test]
 fn an_address_that_is_used_again_gets_a_link_once_the_old_one_is_dropped() {
-    // An address of its own on the loopback network, so that no other test can take the port.
-    let at = |listen| bind(|config| config.listen = listen).unwrap();
-    let (listener, first) = (endpoint(1, None), at("127.0.0.78:0".parse().unwrap()));
-    let listen = first.address().to_string().parse().unwrap();
-    dial(&first, &listener).unwrap();
-    drop(first);
-    drop(outcome(&listener, &listener));
-    dial(&at(listen), &listener).unwrap();
+    // No other test can take the port here, or hold on to it in a process that it is starting.
+    hosts::isolated(|| {
+        let at = |listen| bind(|config| config.listen = listen).unwrap();
+        let (listener, first) = (endpoint(1, None), at("127.0.0.78:0".parse().unwrap()));
+        let listen = first.address().to_string().parse().unwrap();
+        dial(&first, &listener).unwrap();
+        drop(first);
+        drop(outcome(&listener, &listener));
+        dial(&at(listen), &listener).unwrap();
+    });
 }
 
 #[test]

@@ -76,16 +76,18 @@ fn junk_is_refused_at_once_and_drips_delay_nobody() {
 
 #[test]
 fn a_dialler_that_was_turned_away_dials_again_even_without_patience() {
-    // An address of its own on the loopback network, so that no other test can take the port.
-    let (from, door) = (endpoint(1, None), TcpListener::bind("127.0.0.79:0").unwrap());
-    let listen = door.local_addr().unwrap();
-    from.dial(&listen.into(), Duration::ZERO);
-    drop(door.accept().unwrap());
-    let second = door.accept().unwrap();
-    drop(door);
-    let to = bind(|config| config.listen = listen).unwrap();
-    drop(second);
-    outcome(&from, &to).1.unwrap();
+    // No other test can take the port here, or hold on to it in a process that it is starting.
+    isolated(|| {
+        let (from, door) = (endpoint(1, None), TcpListener::bind("127.0.0.79:0").unwrap());
+        let listen = door.local_addr().unwrap();
+        from.dial(&listen.into(), Duration::ZERO);
+        drop(door.accept().unwrap());
+        let second = door.accept().unwrap();
+        drop(door);
+        let to = bind(|config| config.listen = listen).unwrap();
+        drop(second);
+        outcome(&from, &to).1.unwrap();
+    });
 }
 
 #[test]
