@@ -21,6 +21,9 @@ pub(crate) struct Tree {
     places: Vec<Place>,
     blocks: u64,
     blocks_per_owner: u64,
+    rounds: u64,
+    /// In a cursor the round lies this far above the entry's index, which spares a division.
+    shift: u32,
 }
 
 struct Entry {
@@ -38,8 +41,8 @@ struct Entry {
 impl Tree {
     pub(crate) fn new(kind: Kind, teams: &Teams, owners: &[Rank], shape: Shape) -> Self {
         let blocks_per_owner = shape.blocks.div_ceil(owners.len() as u64).max(1);
-        let (table, places) = Default::default();
-        let mut plan = Self { table, places, blocks: shape.blocks, blocks_per_owner };
+        let (table, places, rounds, shift) = Default::default();
+        let mut plan = Self { table, places, blocks: shape.blocks, blocks_per_owner, rounds, shift };
         let mut place_of = vec![0; teams.order.len()];
         teams.order.iter().enumerate().for_each(|(place, rank)| place_of[rank.index()] = place);
         let mut route = Route {
@@ -54,6 +57,8 @@ impl Tree {
             route.add(kind, shape.root);
         }
         plan.table.sort_by_key(|entry| (entry.delay, entry.turn));
+        plan.rounds = plan.table.last().map_or(0, |last| last.delay + blocks_per_owner);
+        plan.shift = usize::BITS - plan.table.len().leading_zeros();
         plan
     }
 }
@@ -190,9 +195,7 @@ impl<'a> Route<'a> {
 
 impl Plan for Tree {
     fn next(&self, cursor: &mut u64, step: &mut Step) -> bool {
-        // The round lies above the entry's index, which spares a division.
-        let shift = usize::BITS - self.table.len().leading_zeros();
-        let rounds = self.table.last().map_or(0, |last| last.delay + self.blocks_per_owner);
+        let Self { rounds, shift, .. } = *self;
         while *cursor >> shift < rounds {
             let (round, index) = (*cursor >> shift, *cursor & ((1 << shift) - 1));
             // On a long ring nearly all entries are idle in a round, so those are jumped over.

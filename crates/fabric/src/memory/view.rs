@@ -102,8 +102,19 @@ impl<'a> Sink<'a> {
     #[inline]
     fn move_from(self, source: Source<'_>) {
         assert_eq!(self.len, source.len);
-        // SAFETY: both views are valid for `len` bytes.
-        unsafe { ptr::copy(source.start, self.start, self.len) };
+        let (from, to, len) = (source.start, self.start, self.len);
+        // SAFETY: both views are valid for `len` bytes, and both loads precede the stores.
+        unsafe {
+            // For a number or two, the call would take longer than the copy.
+            if let 8..=16 = len {
+                let words = [0, len - 8].map(|at| (at, from.add(at).cast::<u64>().read_unaligned()));
+                for (at, word) in words {
+                    to.add(at).cast::<u64>().write_unaligned(word);
+                }
+            } else {
+                ptr::copy(from, to, len);
+            }
+        }
     }
 
     /// Copies `source` here with the given kind of stores.

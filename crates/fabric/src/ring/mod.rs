@@ -179,9 +179,12 @@ impl Slot {
     /// Starts to fetch the lines that these `bytes` of the records take, but for the polled one.
     #[inline(always)]
     fn prefetch(self, bytes: Range<usize>, to_write: bool) {
-        let line = |offset| (offset + TRAILER_BYTES) / LINE_BYTES;
-        for line in line(bytes.start).max(1)..line(bytes.end + LINE_BYTES - 1) {
-            Caches::prefetch(self.trailer.wrapping_sub(line * LINE_BYTES), to_write);
+        // Each line is named by its last byte's distance from the records' end.
+        let mut at = (bytes.start.max(POLLED_BYTES) + TRAILER_BYTES) / LINE_BYTES * LINE_BYTES
+            - TRAILER_BYTES;
+        while at < bytes.end {
+            Caches::prefetch(self.trailer.wrapping_sub(at + 1), to_write);
+            at += LINE_BYTES;
         }
     }
 }

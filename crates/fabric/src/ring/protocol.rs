@@ -66,14 +66,14 @@ impl Epoch {
     /// Whether a ring of `slots` has room for this epoch, once `consumed` has been read.
     #[inline]
     pub(crate) fn fits(self, consumed: Self, slots: u64) -> bool {
-        self.0.saturating_sub(consumed.0) <= slots
+        self.0 <= consumed.0 + slots
     }
 
     /// Whether a reader that has finished this epoch should tell the writer. Four times a lap is
     /// enough: a writer that is stuck has a whole lap unread, or unreported.
     #[inline]
     pub(crate) fn returns_credit(self, slots: u64) -> bool {
-        self.0 & (slots.div_ceil(4) - 1) == 0
+        self.0 & ((slots - 1) / 4) == 0
     }
 }
 

@@ -113,7 +113,7 @@ impl Writer {
     }
 
     /// Ends the open slot, if it has records, with its epoch word.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn seal(&mut self) {
         if self.is_open() {
             let (used, skipped) = (self.used, mem::take(&mut self.skipped));

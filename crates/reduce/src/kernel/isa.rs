@@ -4,6 +4,7 @@
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64 as x86;
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use half::f16;
@@ -101,8 +102,11 @@ impl Isa {
         levels.into_iter().flatten().map(Self)
     }
 
+    #[inline]
     pub(super) fn best() -> Self {
-        Self::all().next().unwrap_or(Self(Level::Baseline))
+        static BEST: LazyLock<Isa> =
+            LazyLock::new(|| Isa::all().next().unwrap_or(Isa(Level::Baseline)));
+        *BEST
     }
 
     /// # Safety

@@ -74,11 +74,10 @@ impl Layout {
     /// The bytes of one block.
     #[inline]
     pub fn block(&self, block: u64) -> Range<usize> {
-        let (share, block) = match self.shares {
-            1 => (0, block),
-            _ => (block / self.blocks_per_share, block % self.blocks_per_share),
+        let (Range { start, end }, block) = match (self.shares, self.blocks_per_share) {
+            (1, _) => (0..self.short * self.element_bytes, block),
+            (_, blocks) => (self.share((block / blocks) as usize), block % blocks),
         };
-        let Range { start, end } = self.share(share as usize);
         let start = end.min(start + block as usize * self.block_bytes);
         start..end.min(start + self.block_bytes)
     }

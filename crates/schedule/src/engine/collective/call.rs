@@ -82,6 +82,13 @@ impl History {
 }
 
 impl Call {
+    /// The same call, to pass to a function that is not inlined. The original can then stay in
+    /// registers: a plain copy would be made through the stack, in vectors.
+    #[inline(always)]
+    pub(super) fn apart(&self) -> Self {
+        Self { len: self.len, shape_key: self.shape_key, place: self.place }
+    }
+
     fn signature(self) -> Signature {
         bytemuck::cast([self.len, self.shape_key])
     }

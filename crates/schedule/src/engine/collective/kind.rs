@@ -222,7 +222,8 @@ impl Collective {
         }
         let unused = !(self.writes_output(rank) || self.in_place);
         let wanted = [input.len(), if unused { lens[1] } else { output.len() }];
-        match wanted == lens && self.len.is_multiple_of(element) {
+        // Arrays compare as one vector, which has to wait until both halves are stored.
+        match wanted[0] == lens[0] && wanted[1] == lens[1] && self.len.is_multiple_of(element) {
             true => Ok(()),
             false => Err(misfit(self.signature(), element, lens, wanted)),
         }

@@ -306,7 +306,7 @@ impl<'a> Run<'a> {
             Some((data, block)) if data.call == self.call && block.len() == self.share.len() => {
                 self.store(block.into(), then, to)
             }
-            _ => Err(unexpected(message, self.call, me, from)),
+            _ => Err(unexpected(message, self.call.apart(), me, from)),
         }
     }
 }

@@ -22,6 +22,7 @@ use bytemuck::Zeroable;
 use edge::{Edge, Via};
 use handing::Handing;
 pub(super) use memory::{Slices, Spares};
+use route::Route;
 pub(super) use shelf::Shelf;
 use verbcast_fabric::{Access, Buffer, Frozen, Loan, Stores};
 
@@ -77,6 +78,8 @@ pub(super) struct Transfer {
     has_step: bool,
     /// The part of the vector that the running step sends or copies.
     bytes: Range<usize>,
+    /// How it gets to each of the step's peers.
+    routes: Vec<Route>,
     /// Relaying steps whose blocks were not here in their turn, oldest first.
     late: VecDeque<Step>,
     /// Those that have run since, for their allocations.
@@ -114,6 +117,7 @@ impl Transfer {
             step,
             has_step: false,
             bytes: 0..0,
+            routes: Vec::new(),
             late: VecDeque::new(),
             spare: Vec::new(),
             held: vec![0; words],

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
 use verbcast_fabric::{Distance, Grant, Link, Loan};
 
 use super::{Edge, Transfer, Via, peers_in};
@@ -16,6 +15,7 @@ const EARLY_BLOCKS: u64 = 16;
 /// How many parcels of one transfer may wait to be copied.
 const PARCELS: usize = 4;
 
+#[derive(Clone, Copy)]
 pub(super) struct Route {
     pub(super) edge: usize,
     pub(super) via: Via,
@@ -44,28 +44,34 @@ pub(super) enum Origin {
     Outgoing,
 }
 
-impl Route {
-    /// Whether it carries a result that this member does not keep, and no mapping takes.
-    pub(super) fn needs_scratch(&self) -> bool {
-        matches!(self.carrier, Carrier::Link(.., Origin::Local(Place::Scratch)))
-    }
-
-    pub(super) fn needs_parcel(&self) -> bool {
-        self.carrier == Carrier::Parcel
-    }
-
-    /// Whether the fold stores it where the peer reads it.
-    pub(super) fn is_handed(&self) -> bool {
-        matches!(self.carrier, Carrier::Parcel | Carrier::Tray(_) | Carrier::Fold(..))
-    }
-
-    /// Whether it does so in the way that the courier chooses.
-    pub(super) fn is_couriered(&self) -> bool {
-        matches!(self.carrier, Carrier::Parcel | Carrier::Fold(..))
-    }
+/// What the routes of a step ask of its fold. Each holds if it does for any of them.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Needs {
+    /// A result that this member does not keep, and no mapping takes.
+    pub(super) scratch: bool,
+    pub(super) parcel: bool,
+    pub(super) outgoing: bool,
+    /// The fold stores it where the peer reads it.
+    pub(super) handing: bool,
+    /// It does so in the way that the courier chooses.
+    pub(super) courier: bool,
 }
 
-pub(super) type Routes = SmallVec<Route, 2>;
+impl Needs {
+    fn add(&mut self, carrier: Carrier) {
+        self.parcel |= carrier == Carrier::Parcel;
+        self.handing |= matches!(carrier, Carrier::Parcel | Carrier::Tray(_) | Carrier::Fold(..));
+        self.courier |= matches!(carrier, Carrier::Parcel | Carrier::Fold(..));
+        if let Carrier::Link(.., origin) = carrier {
+            self.scratch |= origin == Origin::Local(Place::Scratch);
+            self.outgoing |= origin == Origin::Outgoing;
+        }
+    }
+
+    pub(super) fn any(self) -> bool {
+        self.scratch | self.outgoing | self.handing
+    }
+}
 
 impl Transfer {
     /// Where the `count`th staged partial of an edge lies in a stage of so many `blocks`.
@@ -74,26 +80,27 @@ impl Transfer {
         start..start + self.bytes.len()
     }
 
-    /// Chooses the routes, or returns `false` if a sink is not ready.
-    pub(super) fn route(&self, routes: &mut Routes, roster: &Roster, turn: &mut Turn<'_>) -> bool {
+    /// Chooses the routes, unless a sink is not ready.
+    pub(super) fn route(&mut self, roster: &Roster, turn: &mut Turn<'_>) -> Option<Needs> {
+        self.routes.clear();
+        let mut needs = Needs::default();
         for rank in peers_in(&self.step.sinks) {
             let index = self.index_of(rank);
             let edge = &self.edges[index];
             let may_be_early = || self.key.sender().is_none() && edge.sent() < EARLY_BLOCKS;
             let link = roster.mapping(rank, turn.peers);
-            let Some(link) = link.filter(|_| edge.theirs.is_some() || may_be_early()) else {
-                return false;
-            };
-            let Some((via, carrier)) = self.choose(edge, link) else { return false };
+            let link = link.filter(|_| edge.theirs.is_some() || may_be_early())?;
+            let (via, carrier) = self.choose(edge, link)?;
             let has_parcel =
                 || self.parcels.len() < PARCELS || self.parcels.iter().any(Loan::is_idle);
             if !link.has_room() || (carrier == Carrier::Parcel && !has_parcel()) {
                 turn.again = true;
-                return false;
+                return None;
             }
-            routes.push(Route { edge: index, via, carrier });
+            needs.add(carrier);
+            self.routes.push(Route { edge: index, via, carrier });
         }
-        true
+        Some(needs)
     }
 
     /// `None` if the way depends on something that the peer has yet to say.
@@ -154,22 +161,19 @@ impl Transfer {
 
     pub(super) fn provide_memory(
         &mut self,
-        routes: &[Route],
+        needs: Needs,
         roster: &mut Roster,
         turn: &Turn<'_>,
     ) -> Result<(), Error> {
         let (pool, block_bytes) = (&turn.resources.pool, self.job.layout.block_bytes());
-        if self.scratch.is_none()
-            && (self.step.sinks.contains(&Place::Scratch)
-                || routes.iter().any(Route::needs_scratch))
-        {
+        if (needs.scratch || self.step.sinks.contains(&Place::Scratch)) && self.scratch.is_none() {
             self.scratch = Some(pool.recycled(self.job.layout.bytes())?.into());
         }
-        if routes.iter().any(Route::needs_parcel) {
+        if needs.parcel {
             self.parcels.extract_if(.., |it| it.is_idle()).for_each(|it| roster.spares.give(it));
             self.parcels.push(roster.spares.take(self.handing.lap_bytes, block_bytes, pool)?);
         }
-        for route in routes {
+        for route in if needs.outgoing { &self.routes[..] } else { &[] } {
             let edge = &mut self.edges[route.edge];
             if let (Carrier::Link(.., Origin::Outgoing), None) = (&route.carrier, &edge.outgoing) {
                 let len = edge.their_stage_blocks as usize * block_bytes;

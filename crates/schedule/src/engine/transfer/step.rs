@@ -2,10 +2,9 @@
 
 use std::mem;
 
-use smallvec::SmallVec;
 use verbcast_fabric::{Access, Caches, Sink, Source, Stores};
 
-use super::route::{Carrier, Origin, Route, Routes};
+use super::route::{Carrier, Needs, Origin, Route};
 use super::{Edge, Transfer, Via, peers_in};
 use crate::engine::group::{Roster, Turn};
 use crate::engine::message::{Fixed, Folded, NO_GRANT, Notice};
@@ -16,7 +15,23 @@ use crate::plan::{Place, Rank};
 /// How many relaying steps later ones may pass.
 const LATE_STEPS: usize = 16;
 
-type Sinks<'a> = SmallVec<Sink<'a>, 4>;
+/// Places for a fold's views, on the stack if they are few. It takes half the time of a `SmallVec`.
+struct Room<T, const FEW: usize>([T; FEW], Vec<T>);
+
+impl<T: Copy, const FEW: usize> Room<T, FEW> {
+    fn new(filler: T) -> Self {
+        Self([filler; FEW], Vec::new())
+    }
+
+    #[inline(always)]
+    fn take(&mut self, len: usize) -> &mut [T] {
+        if len <= FEW {
+            return &mut self.0[..len];
+        }
+        self.1 = vec![self.0[0]; len];
+        &mut self.1
+    }
+}
 
 impl Transfer {
     /// Runs steps until one has to wait. Returns whether the plan has ended.
@@ -27,31 +42,36 @@ impl Transfer {
     ) -> Result<bool, Error> {
         loop {
             let ready = self.late.iter().position(|late| self.holds(late.block));
-            if let Some(mut late) = ready.and_then(|index| self.late.remove(index)) {
-                mem::swap(&mut self.step, &mut late);
-                let ran = self.run_step(roster, turn);
-                mem::swap(&mut self.step, &mut late);
-                if ran? {
-                    self.spare.push(late);
-                    continue;
-                }
-                self.late.insert(ready.unwrap_or_default(), late);
-                return Ok(false);
+            match ready {
+                Some(index) => mem::swap(&mut self.step, &mut self.late[index]),
+                None if !self.next_step() => return Ok(self.late.is_empty()),
+                None => {}
             }
-            if !self.has_step && !self.job.plan.next(&mut self.cursor, &mut self.step) {
-                return Ok(self.late.is_empty());
+            let ran = self.run_step(roster, turn);
+            if let Some(index) = ready {
+                mem::swap(&mut self.step, &mut self.late[index]);
             }
-            self.has_step = self.step.result_from().is_none();
-            if !self.has_step {
-                continue;
-            } else if self.may_be_late() {
+            match (ran?, ready) {
+                (false, _) => return Ok(false),
+                (true, Some(index)) => self.spare.extend(self.late.remove(index)),
+                (true, None) => self.has_step = false,
+            }
+        }
+    }
+
+    /// Moves on to a step that is to run now, or returns `false` at the plan's end.
+    fn next_step(&mut self) -> bool {
+        while self.has_step || self.job.plan.next(&mut self.cursor, &mut self.step) {
+            self.has_step = false;
+            if self.may_be_late() {
                 let spare = self.spare.pop().unwrap_or_default();
                 self.late.push_back(mem::replace(&mut self.step, spare));
-            } else if !self.run_step(roster, turn)? {
-                return Ok(false);
+            } else if self.step.result_from().is_none() {
+                self.has_step = true;
+                return true;
             }
-            self.has_step = false;
         }
+        false
     }
 
     /// Whether the step only relays a block that is not here yet, while a later one may be.
@@ -69,28 +89,21 @@ impl Transfer {
             return Ok(false);
         }
         self.bytes = self.used(self.step.block, false);
-        let mut routes = Routes::new();
-        if !(self.route(&mut routes, roster, turn) && self.may_work(turn)) {
+        let Some(needs) = self.route(roster, turn).filter(|_| self.may_work(turn)) else {
             return Ok(false);
-        }
-        let routes = &routes[..];
-        let only_sends = |route: &Route| match route.carrier {
-            Carrier::Peer | Carrier::Link(.., Origin::Local(_)) => !route.needs_scratch(),
-            _ => false,
         };
-        if routes.len() != self.step.sinks.len() || !routes.iter().all(only_sends) {
+        if needs.any() || self.routes.len() != self.step.sinks.len() {
             // Peers can work on earlier blocks while this end is busy with this one.
             turn.peers.flush_mapped();
-            self.provide_memory(routes, roster, turn)?;
+            self.provide_memory(needs, roster, turn)?;
             let len = self.bytes.len();
-            let begun =
-                routes.iter().any(Route::is_couriered).then(|| self.handing.begin(len)).flatten();
-            self.fold(routes, begun.is_some(), roster, turn)?;
-            if routes.iter().any(Route::is_handed) {
+            let begun = needs.courier.then(|| self.handing.begin(len)).flatten();
+            self.fold(needs, begun.is_some(), roster, turn)?;
+            if needs.handing {
                 self.handing.count(begun, len);
             }
         }
-        self.send(routes, roster, turn)?;
+        self.send(roster, turn)?;
         Ok(true)
     }
 
@@ -101,9 +114,8 @@ impl Transfer {
 
     fn has_sources(&self) -> bool {
         self.step.sources.iter().all(|&source| match source {
-            Place::Output => self.holds(self.step.block),
             Place::Peer(rank) => !self.edges[self.index_of(rank)].partials.is_empty(),
-            Place::Input | Place::Scratch => true,
+            _ => self.holds(self.step.block) || source != Place::Output,
         })
     }
 
@@ -127,25 +139,25 @@ impl Transfer {
         }
     }
 
-    /// Every sink that is memory of this host. Returns how many are stored through the cache; those
-    /// come first.
+    /// Fills `room` with every sink that is memory of this host, of which each of the step's gives
+    /// one at most. Returns those that are stored through the cache, and then all.
     fn sinks<'a>(
         &'a self,
-        sinks: &mut Sinks<'a>,
-        routes: &[Route],
+        room: &mut [Sink<'a>],
+        needs: Needs,
         overwrites: bool,
         roster: &Roster,
         turn: &'a Turn<'_>,
-    ) -> Option<usize> {
-        let (len, mut cached, is_huge) = (self.bytes.len(), 0, self.stores == Stores::Streaming);
+    ) -> Option<(usize, usize)> {
+        let (len, is_huge) = (self.bytes.len(), self.stores == Stores::Streaming);
         let [streams_to_peer, streams_to_parcel] = self.handing.streams(overwrites);
+        let (mut cached, mut all) = (0, 0);
         let mut add = |sink: Option<Sink<'a>>, streams: bool| {
-            sinks.push(sink?);
-            if !streams {
-                let last = sinks.len() - 1;
-                sinks.swap(cached, last);
-                cached += 1;
+            if !streams && cached != all {
+                room[all] = room[cached];
             }
+            room[if streams { all } else { cached }] = sink?;
+            (cached, all) = (cached + usize::from(!streams), all + 1);
             Some(())
         };
         let is_there = self.job.in_place && self.step.sources == [Place::Input];
@@ -156,13 +168,13 @@ impl Transfer {
                 _ => add(self.sink(place, turn.slices), place == Place::Output && is_huge)?,
             }
         }
-        if routes.iter().any(Route::needs_scratch) {
+        if needs.scratch {
             add(self.sink(Place::Scratch, turn.slices), false)?;
         }
-        if routes.iter().any(Route::needs_parcel) {
+        if needs.parcel {
             add(self.parcels.last()?.sink(0..len), streams_to_parcel)?;
         }
-        for Route { edge, via, carrier } in routes {
+        for Route { edge, via, carrier } in &self.routes {
             let edge = &self.edges[*edge];
             match *carrier {
                 Carrier::Fold(grant, at) => {
@@ -181,33 +193,36 @@ impl Transfer {
                 _ => {}
             }
         }
-        Some(cached)
+        Some((cached, all))
     }
 
     /// Folds the sources into every sink that is memory of this host.
     fn fold(
         &self,
-        routes: &[Route],
+        needs: Needs,
         is_timed: bool,
         roster: &Roster,
         turn: &Turn<'_>,
     ) -> Result<(), Error> {
         let unfit =
             || Error::Invalid(format!("the plan's step does not fit its buffers: {:?}", self.step));
-        let mut sinks = Sinks::new();
+        let nothing = Sink::from(&mut [][..]);
+        let (mut sinks, mut sources) = (Room::<_, 4>::new(nothing), Room::<_, 8>::new(nothing.source()));
+        let (sinks, sources) =
+            (sinks.take(self.step.sinks.len()), sources.take(self.step.sources.len()));
         let overwrites =
             !is_timed && self.step.sources.len() == 1 && Caches::overwrites(self.bytes.len());
-        let cached = self.sinks(&mut sinks, routes, overwrites, roster, turn).ok_or_else(unfit)?;
-        let mut sources = SmallVec::<Source<'_>, 8>::new();
-        for &place in &self.step.sources {
-            sources.push(match place {
+        let (cached, all) = self.sinks(sinks, needs, overwrites, roster, turn).ok_or_else(unfit)?;
+        let sinks = &sinks[..all];
+        for (source, &place) in sources.iter_mut().zip(&self.step.sources) {
+            *source = match place {
                 Place::Peer(rank) => {
                     self.partial(&self.edges[self.index_of(rank)], roster, turn.peers).ok_or_else(
                         || Error::protocol(rank, "its partial is not the one that the plan has"),
                     )?
                 }
                 _ => self.source(place, turn.slices).ok_or_else(unfit)?,
-            });
+            };
         }
         let store = |sources: &[Source<'_>], sinks: &[Sink<'_>], stores| match (sources, sinks) {
             (_, []) => Ok(()),
@@ -222,12 +237,12 @@ impl Transfer {
             _ => Error::unless_folded((self.job.kernel)(sources, sinks, stores)),
         };
         match sinks.split_at(cached) {
-            ([], _) => store(&sources, &sinks, Stores::Streaming),
-            (_, []) => store(&sources, &sinks, Stores::Cached),
+            ([], _) => store(sources, sinks, Stores::Streaming),
+            (_, []) => store(sources, sinks, Stores::Cached),
             // In one pass, the waits for the sources and for the sinks overlap.
-            ([_], _) => store(&sources, &sinks, Stores::Mixed),
+            ([_], _) => store(sources, sinks, Stores::Mixed),
             (cached @ [first, ..], streamed) => {
-                store(&sources, cached, Stores::Cached)?;
+                store(sources, cached, Stores::Cached)?;
                 store(&[first.source()], streamed, Stores::Streaming)
             }
         }
@@ -236,7 +251,6 @@ impl Transfer {
     /// After the fold: writes and notices, and word that the partials are used up.
     fn send(
         &mut self,
-        routes: &[Route],
         roster: &mut Roster,
         turn: &mut Turn<'_>,
     ) -> Result<(), Error> {
@@ -263,7 +277,7 @@ impl Transfer {
                     .for_each(|link| link.release(tray)),
             }
         }
-        for &Route { edge: index, via, carrier } in routes {
+        for &Route { edge: index, via, carrier } in &self.routes {
             let edge = &self.edges[index];
             let Some(link) = roster.sending(edge.rank, turn.peers) else {
                 return Err(Error::Left { rank: edge.rank });
