@@ -99,21 +99,32 @@ impl<'a> Sink<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn move_from(self, source: Source<'_>) {
         assert_eq!(self.len, source.len);
-        let (from, to, len) = (source.start, self.start, self.len);
-        // SAFETY: both views are valid for `len` bytes, and both loads precede the stores.
+        // SAFETY: both views are valid for `len` bytes, which are one word or more.
         unsafe {
-            // For a number or two, the call would take longer than the copy.
-            if let 8..=16 = len {
-                let words = [0, len - 8].map(|at| (at, from.add(at).cast::<u64>().read_unaligned()));
-                for (at, word) in words {
-                    to.add(at).cast::<u64>().write_unaligned(word);
-                }
-            } else {
-                ptr::copy(from, to, len);
+            // For a number or two, a call would take longer than the copy.
+            match self.len {
+                8..=16 => self.move_ends::<u64>(source),
+                4..8 => self.move_ends::<u32>(source),
+                len => ptr::copy(source.start, self.start, len),
             }
+        }
+    }
+
+    /// Copies the first and the last word. Both loads precede the stores, so the views may overlap.
+    ///
+    /// # Safety
+    /// Both views have the same length, of one word or more.
+    #[inline(always)]
+    unsafe fn move_ends<Word: bytemuck::Pod>(self, source: Source<'_>) {
+        let ends = [0, self.len - size_of::<Word>()];
+        // SAFETY: both words lie within both views, and any bytes are a word.
+        unsafe {
+            let words = ends.map(|at| source.start.add(at).cast::<Word>().read_unaligned());
+            self.start.cast::<Word>().write_unaligned(words[0]);
+            self.start.add(ends[1]).cast::<Word>().write_unaligned(words[1]);
         }
     }
 
