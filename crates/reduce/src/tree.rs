@@ -42,7 +42,8 @@ impl Tree {
     pub(crate) fn new(kind: Kind, teams: &Teams, owners: &[Rank], shape: Shape) -> Self {
         let blocks_per_owner = shape.blocks.div_ceil(owners.len() as u64).max(1);
         let (table, places, rounds, shift) = Default::default();
-        let mut plan = Self { table, places, blocks: shape.blocks, blocks_per_owner, rounds, shift };
+        let mut plan =
+            Self { table, places, blocks: shape.blocks, blocks_per_owner, rounds, shift };
         let mut place_of = vec![0; teams.order.len()];
         teams.order.iter().enumerate().for_each(|(place, rank)| place_of[rank.index()] = place);
         let mut route = Route {

@@ -11,6 +11,7 @@ use tracing::Span;
 use verbcast_schedule::engine::{Delivery, Ended, Engine, Inbox, Listener, Outcome, Ticket};
 
 use crate::node::Scope;
+use crate::progress::Look;
 use crate::trace::{self, Started};
 use crate::waking::Task;
 use crate::{Error, GroupName, Timeout};
@@ -61,12 +62,6 @@ enum State<T> {
         wrap: fn(Delivery, &Arc<Scope>) -> T,
     },
     Over,
-}
-
-/// What the engine found for a handle.
-enum Found {
-    Outcome(Outcome),
-    Received(Result<Delivery, Ended>),
 }
 
 /// How long to wait.
@@ -184,53 +179,60 @@ impl<T> Handle<T> {
         patience: Patience<'_>,
         mut assist: impl FnMut(&mut Engine, &Ticket),
     ) -> Option<Result<T, Failure<T>>> {
-        let found = match &mut self.state {
+        match &mut self.state {
             State::Running { scope, ticket, .. } => {
-                Some(patience.spend(scope, |engine, waker| {
-                    assist(engine, ticket.as_ref()?);
-                    let outcome = engine.outcome(ticket.take()?, waker);
-                    outcome.map_err(|pending| *ticket = Some(pending)).ok().map(Found::Outcome)
-                })?)
-            }
-            State::Receiving { scope, inbox, offers, listener, .. } => {
-                Some(patience.spend(scope, |engine, waker| {
-                    look_for_delivery(engine, *inbox, *offers, listener, waker).map(Found::Received)
-                })?)
-            }
-            State::Ready(_) | State::Over => None,
-        };
-        Some(match (mem::replace(&mut self.state, State::Over), found) {
-            (State::Ready(result), _) => result,
-            (State::Running { group, finish, span, .. }, Some(Found::Outcome(outcome))) => {
-                span.into_iter().for_each(|span| trace::ended(&span, outcome.error.as_ref()));
-                let resumable = outcome.kept;
-                match (outcome.error.clone(), finish(outcome)) {
-                    (None, Some(value)) => Ok(value),
-                    (Some(error), buffers) => Err(Failure { error, group, buffers, resumable }),
-                    (None, None) => {
-                        unreachable!("an operation that succeeds hands its buffers back")
+                let mut found = None;
+                patience.spend(scope, |engine, waker| {
+                    let Some(pending) = ticket.take() else { return true };
+                    assist(engine, &pending);
+                    match engine.outcome(pending, waker) {
+                        Ok(outcome) => found = Some(outcome),
+                        Err(pending) => *ticket = Some(pending),
                     }
-                }
+                    ticket.is_none()
+                });
+                found.map(|outcome| self.conclude(outcome))
             }
-            (State::Receiving { scope, wrap, .. }, Some(Found::Received(received))) => {
-                received.map(|delivery| wrap(delivery, &scope)).map_err(Failure::ended)
+            State::Receiving { scope, inbox, offers, listener, wrap } => {
+                let mut found = None;
+                patience.spend(scope, |engine, waker| {
+                    found = look_for_delivery(engine, *inbox, *offers, listener, waker);
+                    found.is_some()
+                });
+                let result = found?.map(|delivery| wrap(delivery, scope)).map_err(Failure::ended);
+                self.state = State::Over;
+                Some(result)
             }
-            _ => panic!("the handle was polled after it had completed"),
-        })
+            _ => match mem::replace(&mut self.state, State::Over) {
+                State::Ready(result) => Some(result),
+                _ => panic!("the handle was polled after it had completed"),
+            },
+        }
+    }
+
+    #[inline]
+    fn conclude(&mut self, outcome: Outcome) -> Result<T, Failure<T>> {
+        let State::Running { group, finish, span, .. } = mem::replace(&mut self.state, State::Over)
+        else {
+            unreachable!("only a running operation has an outcome")
+        };
+        span.into_iter().for_each(|span| trace::ended(&span, outcome.error.as_ref()));
+        let resumable = outcome.kept;
+        match (outcome.error.clone(), finish(outcome)) {
+            (None, Some(value)) => Ok(value),
+            (Some(error), buffers) => Err(Failure { error, group, buffers, resumable }),
+            (None, None) => unreachable!("an operation that succeeds hands its buffers back"),
+        }
     }
 }
 
 impl Patience<'_> {
     #[inline]
-    fn spend<T>(
-        self,
-        scope: &Scope,
-        look: impl FnMut(&mut Engine, Option<&Waker>) -> Option<T>,
-    ) -> Option<T> {
+    fn spend(self, scope: &Scope, look: impl Look) {
         match self {
-            Self::OneTurn => scope.progress.poll(look),
+            Self::OneTurn => _ = scope.progress.poll(look),
             Self::Briefly => scope.progress.linger(look),
-            Self::Listen(waker) => scope.progress.listen(waker, look),
+            Self::Listen(waker) => _ = scope.progress.listen(waker, look),
             Self::Until(deadline) => scope.progress.block_on(deadline, look),
         }
     }

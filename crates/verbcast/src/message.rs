@@ -63,9 +63,10 @@ impl Message {
     /// A blocking receive, which needs no handle.
     #[inline]
     pub(crate) fn wait_for(scope: &Arc<Scope>, inbox: Inbox) -> Result<Self, Ended> {
-        let mut listener = Listener::default();
-        let received = scope.progress.block_on(None, |engine, waker| {
-            look_for_delivery(engine, inbox, false, &mut listener, waker)
+        let (mut listener, mut received) = (Listener::default(), None);
+        scope.progress.block_on(None, |engine, waker| {
+            received = look_for_delivery(engine, inbox, false, &mut listener, waker);
+            received.is_some()
         });
         received
             .expect("a wait without a deadline ends with a result")

@@ -40,6 +40,12 @@ const LINGER: [Duration; 2] = [Duration::from_micros(8), Duration::from_micros(1
 /// While that keeps failing, up to this many polls do without it before one tries again.
 const HASTY_POLLS: u32 = 255;
 
+/// Says whether it has found what a caller waits for, and else registers the waker, if it gets one.
+/// It keeps what it finds: to return that would cost a long copy in every idle turn.
+pub(crate) trait Look: FnMut(&mut Engine, Option<&Waker>) -> bool {}
+
+impl<F: FnMut(&mut Engine, Option<&Waker>) -> bool> Look for F {}
+
 pub(crate) struct Progress {
     core: Lock<Core>,
     /// Set by each call, and cleared by the background thread.
@@ -162,49 +168,37 @@ impl Progress {
     }
 
     /// Tries `look`, before and after one turn.
-    pub(crate) fn poll<T>(
-        &self,
-        mut look: impl FnMut(&mut Engine, Option<&Waker>) -> Option<T>,
-    ) -> Option<T> {
+    pub(crate) fn poll(&self, mut look: impl Look) -> bool {
         self.with(|engine| look(engine, None))
-            .or_else(|| self.turn_and(false, |engine| look(engine, None)).1)
+            || self.turn_and(false, |engine| look(engine, None)).1
     }
 
     /// Like [`poll`](Self::poll), but for a few microseconds, as long as that tends to pay.
-    pub(crate) fn linger<T>(
-        &self,
-        mut look: impl FnMut(&mut Engine, Option<&Waker>) -> Option<T>,
-    ) -> Option<T> {
-        let mut found = self.poll(&mut look);
-        if found.is_some() || self.has_sockets.load(Relaxed) {
-            return found;
+    pub(crate) fn linger(&self, mut look: impl Look) {
+        if self.poll(&mut look) || self.has_sockets.load(Relaxed) {
+            return;
         }
         if let (left @ 1.., _) = &mut self.core.lock().hasty {
             *left -= 1;
-            return None;
+            return;
         }
         let start = Instant::now();
-        let (mut now, mut end) = (Duration::ZERO, LINGER[0]);
-        while found.is_none() && now < end {
+        let (mut now, mut end, mut found) = (Duration::ZERO, LINGER[0], false);
+        while !found && now < end {
             let moved;
             (moved, found) = self.turn_and(false, |engine| look(engine, None));
             now = start.elapsed();
             end = if moved { LINGER[1].min(now + LINGER[0]) } else { end };
         }
         let hasty = &mut self.core.lock().hasty;
-        let polls = if found.is_some() { 0 } else { HASTY_POLLS.min(2 * hasty.1 + 1) };
+        let polls = if found { 0 } else { HASTY_POLLS.min(2 * hasty.1 + 1) };
         *hasty = (polls, polls);
-        found
     }
 
     /// Tries `look`. If that fails, `look` registers `waker`, and the background thread takes over.
-    pub(crate) fn listen<T>(
-        &self,
-        waker: &Waker,
-        mut look: impl FnMut(&mut Engine, Option<&Waker>) -> Option<T>,
-    ) -> Option<T> {
+    pub(crate) fn listen(&self, waker: &Waker, mut look: impl Look) -> bool {
         let found = self.with(|engine| look(engine, Some(waker)));
-        if found.is_none() && !self.relied_on.swap(true, Relaxed) {
+        if !found && !self.relied_on.swap(true, Relaxed) {
             self.background.get().into_iter().for_each(Thread::unpark);
         }
         found
@@ -212,19 +206,13 @@ impl Progress {
 
     /// Drives the engine until `look` finds something, or the deadline has passed.
     #[inline]
-    pub(crate) fn block_on<T>(
-        &self,
-        deadline: Option<Instant>,
-        mut look: impl FnMut(&mut Engine, Option<&Waker>) -> Option<T>,
-    ) -> Option<T> {
-        self.with(|engine| look(engine, None)).or_else(|| self.drive(deadline, &mut look))
+    pub(crate) fn block_on(&self, deadline: Option<Instant>, mut look: impl Look) {
+        if !self.with(|engine| look(engine, None)) {
+            self.drive(deadline, &mut look);
+        }
     }
 
-    fn drive<T>(
-        &self,
-        deadline: Option<Instant>,
-        mut look: impl FnMut(&mut Engine, Option<&Waker>) -> Option<T>,
-    ) -> Option<T> {
+    fn drive(&self, deadline: Option<Instant>, look: &mut dyn Look) {
         let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let mut waker = None;
         loop {
@@ -233,8 +221,8 @@ impl Progress {
                 self.driven.store(true, Relaxed);
                 let (moved, (found, paced)) = self
                     .turn_and(idle % 64 == 63, |engine| (look(engine, None), engine.is_paced()));
-                if found.is_some() || left() == Some(Duration::ZERO) {
-                    return found;
+                if found || left() == Some(Duration::ZERO) {
+                    return;
                 } else if paced && !moved {
                     break;
                 }
@@ -244,10 +232,10 @@ impl Progress {
                     self.crowded.store(yield_core(&mut idle) >= CROWDED_YIELD, Relaxed);
                 }
             }
-            match (self.listen(waker.get_or_insert_with(waking::this_thread), &mut look), left()) {
-                (None, None) => thread::park(),
-                (None, Some(left)) if !left.is_zero() => thread::park_timeout(left),
-                (found, _) => return found,
+            match (self.listen(waker.get_or_insert_with(waking::this_thread), &mut *look), left()) {
+                (false, None) => thread::park(),
+                (false, Some(left)) if !left.is_zero() => thread::park_timeout(left),
+                _ => return,
             }
         }
     }

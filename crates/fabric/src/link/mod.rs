@@ -144,7 +144,11 @@ impl Link {
         if payload.len() >= TRAYED_BYTES && self.maps && !self.has_backlog() && is_long() {
             // Lending a copy, and not `fill` itself, leaves the header in registers for the rest.
             let mut fill = Some(fill);
-            return self.send_long(header_len, |to| fill.take().into_iter().for_each(|it| it(to)), payload);
+            return self.send_long(
+                header_len,
+                |to| fill.take().into_iter().for_each(|it| it(to)),
+                payload,
+            );
         }
         let (header, place) = self.reserve(header_len + payload.len()).split_at_mut(header_len);
         fill(header);

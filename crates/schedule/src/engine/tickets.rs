@@ -156,6 +156,7 @@ impl Tickets {
         Some(buffers)
     }
 
+    #[inline]
     pub(super) fn take(
         &mut self,
         ticket: Ticket,

@@ -119,13 +119,13 @@ impl Wake for Shared {
         let Some(progress) = self.progress.upgrade() else { return };
         let (mut state, mut batches) = (Some(self.state.lock()), Vec::new());
         progress.listen(&self.clone().into(), |engine, waker| {
-            let mut state = state.take()?;
+            let Some(mut state) = state.take() else { return false };
             let listener = &mut state.listener;
             let next = || look_for_delivery(engine, self.inbox, false, listener, waker);
             for found in iter::from_fn(next).collect::<Vec<_>>() {
                 batches.extend(state.note(found));
             }
-            None::<()>
+            false
         });
         for batch in batches {
             let folded = self.state.lock().fold(&batch);

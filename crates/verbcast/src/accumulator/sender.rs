@@ -144,12 +144,12 @@ impl Shared {
     fn advance(self: &Arc<Self>, state: MutexGuard<'_, State>, progress: &Progress) {
         let mut state = Some(state);
         progress.listen(&self.clone().into(), |engine, waker| {
-            let mut state = state.take()?;
+            let Some(mut state) = state.take() else { return false };
             if let Err(error) = state.advance(engine, self.group, waker) {
                 state.error.get_or_insert(self.pair.translate(error));
             }
             self.changed.notify_all();
-            state.flight.is_none().then_some(())
+            state.flight.is_none()
         });
     }
 }

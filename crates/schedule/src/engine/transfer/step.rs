@@ -207,7 +207,8 @@ impl Transfer {
         let unfit =
             || Error::Invalid(format!("the plan's step does not fit its buffers: {:?}", self.step));
         let nothing = Sink::from(&mut [][..]);
-        let (mut sinks, mut sources) = (Room::<_, 4>::new(nothing), Room::<_, 8>::new(nothing.source()));
+        let (mut sinks, mut sources) =
+            (Room::<_, 4>::new(nothing), Room::<_, 8>::new(nothing.source()));
         let (sinks, sources) =
             (sinks.take(self.step.sinks.len()), sources.take(self.step.sources.len()));
         let overwrites =
@@ -249,11 +250,7 @@ impl Transfer {
     }
 
     /// After the fold: writes and notices, and word that the partials are used up.
-    fn send(
-        &mut self,
-        roster: &mut Roster,
-        turn: &mut Turn<'_>,
-    ) -> Result<(), Error> {
+    fn send(&mut self, roster: &mut Roster, turn: &mut Turn<'_>) -> Result<(), Error> {
         let (key, block, len) = (self.key, self.step.block, self.bytes.len());
         if self.step.sinks.contains(&Place::Output) {
             self.hold(block);
