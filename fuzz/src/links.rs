@@ -56,7 +56,7 @@ pub const FRAMES: Decoder = Decoder {
         let (socket, _peer) = socket_after(bytes);
         with_grant(door::tcp_link(socket).unwrap(), |link| {
             while link.failure().is_none() {
-                door::poll(link);
+                link.poll_alone();
                 read_all(link);
             }
             link.failure() == Some(&Error::Closed)

@@ -39,12 +39,6 @@ pub fn tcp_link(socket: TcpStream) -> Result<Link, Error> {
     tcp::link(socket, &Poller::new()?)
 }
 
-/// Polls a link that has no endpoint.
-pub fn poll(link: &mut Link) {
-    link.wire.nudge();
-    link.poll();
-}
-
 /// One end's part in measuring a link.
 pub fn measure(link: &mut Link, leads: bool) -> Result<(), Error> {
     Gauge::default().tune(link, leads, HANDSHAKE_TIME)

@@ -16,19 +16,32 @@ use slab::Slab;
 use crate::Error;
 
 const WAKE: u64 = u64::MAX;
+const ENDED: EventFlags = EventFlags::RDHUP.union(EventFlags::HUP).union(EventFlags::ERR);
 
 /// Turns readiness into flags, so that polling a quiet link costs no system call. Any number of
 /// threads may wait at once.
 pub(crate) struct Poller {
     epoll: OwnedFd,
     wake: OwnedFd,
-    flags: Mutex<Slab<Arc<AtomicBool>>>,
+    flags: Mutex<Slab<Arc<Flags>>>,
+}
+
+struct Flags {
+    raised: AtomicBool,
+    ended: AtomicBool,
+}
+
+impl Flags {
+    fn raised() -> Arc<Self> {
+        Arc::new(Self { raised: true.into(), ended: false.into() })
+    }
 }
 
 /// Raised when a watched descriptor becomes ready. It fires on edges: whoever takes it must read
-/// until the descriptor would block, or raise it again.
+/// until the descriptor would block, or raise it again. Until a stream [has
+/// ended](Self::has_ended), a short read is as good.
 pub(crate) struct Signal {
-    raised: Arc<AtomicBool>,
+    flags: Arc<Flags>,
     watch: Option<(Arc<Poller>, usize)>,
 }
 
@@ -49,9 +62,9 @@ impl Poller {
         fds: &[BorrowedFd<'_>],
         writes: bool,
     ) -> Result<Signal, Error> {
-        let raised = Arc::new(AtomicBool::new(true));
-        let token = self.flags.lock().insert(raised.clone());
-        let signal = Signal { raised, watch: Some((self.clone(), token)) };
+        let flags = Flags::raised();
+        let token = self.flags.lock().insert(flags.clone());
+        let signal = Signal { flags, watch: Some((self.clone(), token)) };
         fds.iter().try_for_each(|fd| signal.add(*fd, writes))?;
         Ok(signal)
     }
@@ -68,8 +81,11 @@ impl Poller {
         for event in events.iter() {
             let token = { event.data }.u64();
             if token != WAKE {
-                if let Some(flag) = self.flags.lock().get(token as usize) {
-                    flag.store(true, Ordering::Release);
+                if let Some(flags) = self.flags.lock().get(token as usize) {
+                    if { event.flags }.intersects(ENDED) {
+                        flags.ended.store(true, Ordering::Relaxed);
+                    }
+                    flags.raised.store(true, Ordering::Release);
                     raised = true;
                 }
             } else if !timeout.is_zero() {
@@ -88,13 +104,13 @@ impl Poller {
 impl Signal {
     /// A signal that no poller serves, and that is therefore always raised.
     pub(crate) fn always() -> Self {
-        Self { raised: Arc::new(AtomicBool::new(true)), watch: None }
+        Self { flags: Flags::raised(), watch: None }
     }
 
     /// Watches one more descriptor.
     pub(super) fn add(&self, fd: BorrowedFd<'_>, writes: bool) -> Result<(), Error> {
         let Some((poller, token)) = &self.watch else { return Ok(()) };
-        let mut events = EventFlags::IN | EventFlags::ET;
+        let mut events = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
         events.set(EventFlags::OUT, writes);
         epoll::add(&poller.epoll, fd, EventData::new_u64(*token as u64), events)
             .map_err(Error::during("watch a descriptor"))
@@ -110,12 +126,18 @@ impl Signal {
     /// Lowers the signal, and returns whether it was raised.
     #[inline]
     pub(crate) fn take(&self) -> bool {
-        self.raised.load(Ordering::Relaxed)
-            && self.raised.swap(self.watch.is_none(), Ordering::Acquire)
+        let raised = &self.flags.raised;
+        raised.load(Ordering::Relaxed) && raised.swap(self.watch.is_none(), Ordering::Acquire)
     }
 
     pub(crate) fn raise(&self) {
-        self.raised.store(true, Ordering::Relaxed);
+        // Not a store, which could hide the poller's release from the next `take`.
+        self.flags.raised.fetch_or(true, Ordering::Relaxed);
+    }
+
+    /// Whether the poller had seen a descriptor's end, or its failure, when this was last taken.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.flags.ended.load(Ordering::Relaxed)
     }
 }
 

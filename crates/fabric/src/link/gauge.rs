@@ -74,8 +74,7 @@ impl Trial<'_> {
             let (now, heard) = (Instant::now(), self.link.heard());
             // A burst may have filled the ring with slots that have not been started.
             self.link.flush();
-            self.link.wire.nudge();
-            self.link.poll();
+            self.link.poll_alone();
             if now >= self.deadline {
                 return Err(Error::TimedOut);
             } else if self.link.heard() != heard {

@@ -53,7 +53,7 @@ pub(crate) struct Granted {
 
 #[derive(Default)]
 pub(crate) struct Grants {
-    pub(super) given: Slab<Hold>,
+    pub(crate) given: Slab<Hold>,
     taken: Vec<Option<Granted>>,
 }
 

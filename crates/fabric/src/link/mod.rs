@@ -305,6 +305,13 @@ impl Link {
         moved
     }
 
+    /// A [`poll`](Self::poll) for a caller that waits for this link alone. It asks the kernel about a
+    /// socket itself, and so needs no [`Endpoint::wait`](crate::Endpoint::wait) before it.
+    pub fn poll_alone(&mut self) -> bool {
+        self.wire.nudge();
+        self.poll()
+    }
+
     /// Asks for [`Endpoint::wait`](crate::Endpoint::wait) to return when this link has work.
     /// Returns `false` if it has some already, in which case the caller must not sleep.
     pub fn arm(&mut self) -> bool {

@@ -1,8 +1,9 @@
-//! TCP: slots and writes travel as frames, and the receiver reads each straight into place.
+//! TCP: slots and writes travel as frames, and the receiver reads long ones straight into place.
 
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::TcpStream;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::slice;
 use std::sync::Arc;
@@ -27,6 +28,9 @@ const UNSENT_BYTES: [usize; 2] = [16 << 10, 128 << 10];
 /// The most that one poll reads, and that one flush writes.
 const TURN_BYTES: usize = 2 << 20;
 const FRAMES_PER_CALL: usize = 16;
+/// How far a read goes beyond the frame at hand, since a copy costs less than a system call. It is
+/// little while the peer has a grant, so that its writes are not copied twice.
+const AHEAD_BYTES: [usize; 2] = [512, 36 << 10];
 
 /// What precedes each body. A slot has no grant, and its epoch as the position.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -57,8 +61,9 @@ struct Tcp {
     /// Whether the socket has refused more since the poller last woke for it.
     full: bool,
     in_flight: InFlight,
-    /// The head being read, and how much of it has come.
-    head: ([u8; HEAD_BYTES], usize),
+    /// What has been read ahead, and the part of it that has yet to go to its place.
+    ahead: Box<[u8]>,
+    unplaced: Range<usize>,
     /// The frame whose body is being read, and how much of that has come.
     body: Option<(Head, usize)>,
 }
@@ -77,7 +82,8 @@ pub(crate) fn link(socket: TcpStream, poller: &Arc<Poller>) -> Result<Link, Erro
         sent: 0,
         full: false,
         in_flight: InFlight::default(),
-        head: ([0; HEAD_BYTES], 0),
+        ahead: vec![0; AHEAD_BYTES[1]].into(),
+        unplaced: 0..0,
         body: None,
     };
     wire.tune(Speed::SOCKET)?;
@@ -125,41 +131,64 @@ impl Tcp {
         Ok(whole.slice(done..head.len as usize))
     }
 
-    /// One system call for the rest of a body and the head after it. Returns the bytes read.
-    fn receive(&mut self, ends: &mut Ends) -> Result<Option<usize>, Error> {
-        let body = match self.body {
-            None => &mut [][..],
-            Some((head, done)) => {
-                let Some(sink) = Self::destination(ends, head, done)? else {
-                    self.signal.raise();
-                    return Ok(None);
-                };
-                // SAFETY: the sink is valid for writing, and only the kernel uses this slice.
-                unsafe { slice::from_raw_parts_mut(sink.as_ptr(), sink.source().len()) }
+    /// Notes that `done` bytes of the body of `head` are in place.
+    fn advance(&mut self, ends: &mut Ends, head: Head, done: usize) -> Result<(), Error> {
+        self.body = Some((head, done)).filter(|_| done as u64 != head.len);
+        match self.body {
+            None if head.is_slot != 0 => ends.reader.trust(Epoch(head.position)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Puts all that has been read ahead in place, but for a part of a head, which moves to the
+    /// front. Returns `false` if the ring has no room for the frame at hand.
+    fn place(&mut self, ends: &mut Ends) -> Result<bool, Error> {
+        loop {
+            let bytes = &self.ahead[self.unplaced.clone()];
+            if let Some((head, done)) = self.body {
+                let Some(sink) = Self::destination(ends, head, done)? else { return Ok(false) };
+                let count = bytes.len().min(sink.source().len());
+                sink.slice(0..count).into_iter().for_each(|to| to.copy_from(bytes[..count].into()));
+                self.unplaced.start += count;
+                self.advance(ends, head, done + count)?;
+                if self.body.is_some() {
+                    break;
+                }
+            } else if let Some(head) = bytes.get(..HEAD_BYTES) {
+                self.body = Some((bytemuck::pod_read_unaligned(head), 0));
+                self.unplaced.start += HEAD_BYTES;
+            } else {
+                break;
             }
-        };
-        let wanted = body.len();
-        let mut parts = [IoSliceMut::new(body), IoSliceMut::new(&mut self.head.0[self.head.1..])];
-        let count = match rustix::io::readv(&self.socket, &mut parts) {
+        }
+        self.ahead.copy_within(self.unplaced.clone(), 0);
+        self.unplaced = 0..self.unplaced.len();
+        Ok(true)
+    }
+
+    /// After [`place`](Self::place): one system call for the rest of a body, and what follows it.
+    /// Returns the bytes read, and whether the socket has nothing more to tell.
+    fn receive(&mut self, ends: &mut Ends) -> Result<(usize, bool), Error> {
+        let sink = self.body.map(|(head, done)| Self::destination(ends, head, done)).transpose()?;
+        let body = sink.flatten().map_or(&mut [][..], |sink| {
+            // SAFETY: the sink is valid for writing, and only the kernel uses this slice.
+            unsafe { slice::from_raw_parts_mut(sink.as_ptr(), sink.source().len()) }
+        });
+        let end = AHEAD_BYTES[usize::from(ends.grants.given.is_empty())];
+        let ahead = &mut self.ahead[self.unplaced.end..end];
+        let (wanted, room) = (body.len(), body.len() + ahead.len());
+        let count = match rustix::io::readv(&self.socket, &mut [body, ahead].map(IoSliceMut::new)) {
             Ok(0) => return Err(Error::Closed),
             Ok(count) => count,
-            Err(Errno::AGAIN) => return Ok(None),
+            Err(Errno::AGAIN) => return Ok((0, true)),
             Err(error) => return Err(Error::on_socket(error)),
         };
-        if let Some((head, done)) = self.body.take() {
-            if count < wanted {
-                self.body = Some((head, done + count));
-                return Ok(Some(count));
-            } else if head.is_slot != 0 {
-                ends.reader.trust(Epoch(head.position))?;
-            }
+        if let Some((head, done)) = self.body {
+            self.advance(ends, head, done + count.min(wanted))?;
         }
-        self.head.1 += count - wanted;
-        if self.head.1 == HEAD_BYTES {
-            self.body = Some((bytemuck::pod_read_unaligned(&self.head.0), 0));
-            self.head.1 = 0;
-        }
-        Ok(Some(count))
+        self.unplaced.end += count.saturating_sub(wanted);
+        // The poller announces whatever comes after a short read, but not an end that came before it.
+        Ok((count, count < room && !self.signal.has_ended()))
     }
 }
 
@@ -246,15 +275,17 @@ impl Wire for Tcp {
             return Ok(false);
         }
         self.full = false;
-        let mut total = 0;
-        while let Some(count) = self.receive(ends)? {
+        let (mut total, mut is_drained) = (0, false);
+        while self.place(ends)? && total < TURN_BYTES {
+            if is_drained {
+                return Ok(true);
+            }
+            let count;
+            (count, is_drained) = self.receive(ends)?;
             ends.bytes_heard += count as u64;
             total += count;
-            if total >= TURN_BYTES {
-                self.signal.raise();
-                break;
-            }
         }
+        self.signal.raise();
         Ok(true)
     }
 

@@ -6,13 +6,16 @@ use verbcast_fabric::{Sink, Source, Speed, Stores};
 use super::group::Roster;
 use super::peers::Peers;
 use super::{Kind, OwnPlan, SMALL_BYTES, Settings, Tuning};
-use crate::plan::{Choice, Cost, Hosts, Plan, Schedule, Shape, overlay};
+use crate::plan::{Choice, Cost, Hosts, Plan, Schedule, Shape, doublings, overlay};
 
-/// The longest small collective among members that map each other's memory.
+/// The longest small collective among members that map each other's memory, and among others.
 const SMALL_IN_MEMORY_BYTES: usize = 32 << 10;
+const SMALL_ON_WIRES_BYTES: usize = 64 << 10;
 /// One member may have to send it to all others, and these copies may have so much in all. Where
 /// it may also have to fold all of their vectors, it is half as much.
 const SMALL_COPIES_BYTES: usize = 128 << 10;
+/// On wires the copies may also take no longer than the handshake that they spare.
+const HANDSHAKE_HOPS: f64 = 2.0;
 
 /// Everything but the call itself that a plan may depend on. It is the same at every member.
 #[derive(Clone, Debug)]
@@ -35,20 +38,32 @@ impl Planner {
         self.hosts.count() == 1 && self.cost.fetched
     }
 
-    /// Whether a collective of `len` bytes goes whole through the rings. Above [`SMALL_BYTES`] that
-    /// takes a group of one team, in which the small and the large plans fold in the same order.
+    /// Whether a collective of `len` bytes goes whole through the rings. Above [`SMALL_BYTES`] a fold
+    /// takes a group of one team for that, in which the small and the large plans have the same order.
     #[inline]
     pub fn is_small(&self, kind: Kind, len: usize) -> bool {
         len <= SMALL_BYTES || len <= self.longest_small(kind)
     }
 
     pub(super) fn longest_small(&self, kind: Kind) -> usize {
-        if !self.is_in_memory() || self.tuning.block_bytes.is_some() {
+        let (members, is_broadcast) = (self.hosts.len(), kind == Kind::Broadcast);
+        if self.tuning.block_bytes.is_some() || !(is_broadcast || self.hosts.parties() == members) {
             return SMALL_BYTES;
         }
-        let passes = 1 + usize::from(kind == Kind::Allreduce);
-        let copies = passes * (self.hosts.members()[0].len() - 1);
-        (SMALL_COPIES_BYTES / copies.max(1)).clamp(SMALL_BYTES, SMALL_IN_MEMORY_BYTES)
+        let copies = (1 + usize::from(kind == Kind::Allreduce)) * (members as usize - 1);
+        if self.is_in_memory() {
+            return (SMALL_COPIES_BYTES / copies.max(1)).clamp(SMALL_BYTES, SMALL_IN_MEMORY_BYTES);
+        }
+        let Cost { block_s, byte_s, hop_s, .. } = self.cost;
+        let bytes = SMALL_COPIES_BYTES.min((HANDSHAKE_HOPS * (block_s + hop_s) / byte_s) as usize);
+        let copies = if is_broadcast { doublings(members) as usize } else { copies };
+        (bytes / copies.max(1)).clamp(SMALL_BYTES, SMALL_ON_WIRES_BYTES)
+    }
+
+    /// The most of a small collective that one message may have.
+    #[inline]
+    pub(super) fn piece_bytes(&self) -> usize {
+        if self.is_in_memory() { SMALL_IN_MEMORY_BYTES } else { SMALL_BYTES }
     }
 
     /// How `len` bytes are broadcast or multicast in blocks.

@@ -4,7 +4,7 @@ use super::Rank;
 
 /// ceil(log2 `members`): how many times one holder must double to reach everyone.
 #[inline]
-pub(super) fn doublings(members: u32) -> u32 {
+pub(crate) fn doublings(members: u32) -> u32 {
     u32::BITS - members.saturating_sub(1).leading_zeros()
 }
 

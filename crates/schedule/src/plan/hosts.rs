@@ -31,6 +31,11 @@ impl Hosts {
         self.members.len() as u32
     }
 
+    /// How many members there are.
+    pub(crate) fn len(&self) -> u32 {
+        self.host_of.len() as u32
+    }
+
     /// The number of a member's host.
     pub fn of(&self, rank: Rank) -> u32 {
         self.host_of[rank.index()]
@@ -49,7 +54,7 @@ impl Hosts {
     /// How many take part in the schedule of [`broadcast`](Self::broadcast): one member of each
     /// host, or all members of the only one.
     pub fn parties(&self) -> u32 {
-        if self.count() > 1 { self.count() } else { self.host_of.len() as u32 }
+        if self.count() > 1 { self.count() } else { self.len() }
     }
 
     /// A plan in which `schedule` runs among one member of each host. That member passes each block

@@ -38,6 +38,7 @@ pub(crate) use all_to_all::AllToAll;
 pub use barrier::Barrier;
 pub use binomial::Binomial;
 pub use chain::Chain;
+pub(crate) use circulant::doublings;
 pub use circulant::overlay;
 pub use cost::{Choice, Cost, Prediction};
 pub use hosts::Hosts;

@@ -130,7 +130,9 @@ impl Collective {
     /// Whether it runs as a compiled plan, straight through the rings.
     #[inline]
     pub(in crate::engine) fn is_small(&self, planner: &Planner) -> bool {
-        let may_grow = self.kind != Kind::Exchange && !self.method.has_own_blocks;
+        let Method { has_own_blocks, element_bytes, .. } = *self.method;
+        let may_grow =
+            self.kind != Kind::Exchange && !has_own_blocks && element_bytes <= SMALL_BYTES;
         self.is_small_anywhere() || (may_grow && planner.is_small(self.kind, self.len))
     }
 

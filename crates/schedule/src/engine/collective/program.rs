@@ -33,12 +33,17 @@ pub(super) enum Combine {
 
 pub(super) struct Line {
     pub(super) instruction: Instruction,
-    block: u32,
-    /// Where the block lies, if the vector has several shares and the program has been fitted to it.
-    pub(super) share: Range<usize>,
+    /// The part of the vector that it works on, once the program has been fitted.
+    pub(super) part: Range<usize>,
+    /// Whether that is the end of its block.
+    pub(super) is_last: bool,
 }
 
-pub(super) struct Program(pub(super) Box<[Line]>);
+pub(super) struct Program {
+    /// Each instruction, with its block.
+    code: Box<[(Instruction, u32)]>,
+    pub(super) lines: Vec<Line>,
+}
 
 fn local(place: Place) -> Result<Local, Rank> {
     match place {
@@ -64,14 +69,24 @@ impl Program {
                 Ok(to) => Some(Instruction::Local { from: value, then: Combine::Copy, to }),
                 Err(to) => Some(Instruction::Send { from: value, to }),
             }));
-            let block = step.block as u32;
-            all.extend(code.drain(..).map(|instruction| Line { instruction, block, share: 0..0 }));
+            all.extend(code.drain(..).map(|instruction| (instruction, step.block as u32)));
         }
-        Self(all.into())
+        let line = |&(instruction, _)| Line { instruction, part: 0..0, is_last: true };
+        Self { lines: all.iter().map(line).collect(), code: all.into() }
     }
 
-    pub(super) fn fit(&mut self, layout: &Layout) {
-        self.0.iter_mut().for_each(|line| line.share = layout.share(line.block as usize));
+    /// Gives each instruction a line for each piece of its block. An empty block has none, which
+    /// keeps a call within its credit in any group.
+    pub(super) fn fit(&mut self, layout: &Layout, piece_bytes: usize) {
+        self.lines.clear();
+        for &(instruction, block) in &self.code {
+            let Range { mut start, end } = layout.share(block as usize);
+            while start < end {
+                let part = start..end.min(start + piece_bytes);
+                start = part.end;
+                self.lines.push(Line { instruction, part, is_last: start == end });
+            }
+        }
     }
 
     /// Folds pairwise, from the left, with the last fold storing to `last`. Returns where the

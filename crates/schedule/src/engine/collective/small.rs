@@ -9,15 +9,15 @@ use verbcast_fabric::{Link, Sink, Source, Stores};
 
 use super::program::{Combine, Instruction, Line, Local, Program};
 use super::{Call, Collective, Kernel, shape};
-use crate::engine::Error;
 use crate::engine::group::{Member, Roster};
 use crate::engine::message::{Credit, Data, Fixed, Open, head_of};
 use crate::engine::peers::Peers;
+use crate::engine::{Error, SMALL_BYTES};
 use crate::plan::{Rank, from};
 
 /// How many compiled plans a group keeps.
 const PROGRAMS: usize = 64;
-const HAS_SHARE: &str = "a plan uses only memory that has the share";
+const HAS_PART: &str = "a plan uses only memory that has the part";
 
 /// What small collectives keep between calls.
 #[derive(Default)]
@@ -33,7 +33,7 @@ struct Compiled {
     shape_key: u64,
     lens: Range<usize>,
     program: Program,
-    /// The length in shares that the program has been fitted to, and this member's share of it.
+    /// The length that the program has been fitted to, and this member's share of it.
     fitted: Option<usize>,
     own: Range<usize>,
 }
@@ -57,11 +57,11 @@ struct Run<'a> {
     input: Source<'a>,
     /// Output, scratch and spare.
     sinks: [Sink<'a>; 3],
-    /// Whether the vector has several shares. Each use is compiled with this as a constant.
-    in_shares: bool,
-    /// Where in the vector the input and the output start, and the share at hand.
+    /// Whether the vector has several shares, or is cut into pieces. Each use is compiled with this as a constant.
+    in_parts: bool,
+    /// Where in the vector the input and the output start, and the part at hand.
     starts: [usize; 2],
-    share: Range<usize>,
+    part: Range<usize>,
     /// How many more times to look at a link before giving up for now.
     spins: u32,
 }
@@ -96,19 +96,21 @@ impl Small {
             input,
             sinks,
             starts: [0; 2],
-            share: 0..len,
+            part: 0..len,
             spins,
-            in_shares: false,
+            in_parts: false,
         };
-        if collective.shares(roster.len()) == 1 {
+        let is_whole = len <= SMALL_BYTES || len <= roster.planner.piece_bytes();
+        if is_whole && collective.shares(roster.len()) == 1 {
             return run.follow(program, next, roster, peers);
         }
         if fitted.replace(len) != Some(len) {
             let layout = collective.layout(roster.len());
-            program.fit(&layout);
-            *own = layout.share(roster.rank.index());
+            let piece_bytes = roster.planner.piece_bytes();
+            program.fit(&layout, piece_bytes - piece_bytes % collective.method.element_bytes);
+            *own = layout.share(roster.rank.index() % collective.shares(roster.len()) as usize);
         }
-        (run.starts, run.in_shares) =
+        (run.starts, run.in_parts) =
             (collective.extents_with(|| own.clone()).map(|extent| extent.start), true);
         run.follow(program, next, roster, peers)
     }
@@ -143,15 +145,13 @@ impl<'a> Run<'a> {
         roster: &mut Roster,
         peers: &mut Peers,
     ) -> Result<bool, Error> {
-        while let Some(&Line { instruction, ref share, .. }) = program.0.get(*next) {
-            if self.in_shares {
-                self.share = share.clone();
+        while let Some(&Line { instruction, ref part, is_last }) = program.lines.get(*next) {
+            if self.in_parts {
+                self.part = part.clone();
             }
             let stalled_on = match instruction {
-                // Empty shares are left out, which keeps a call within its credit in any group.
-                _ if self.in_shares && self.share.is_empty() => None,
                 Instruction::Send { from, to } => {
-                    (!self.send(from, to, roster, peers)?).then_some(to)
+                    (!self.send(from, to, is_last || !self.in_parts, roster, peers)?).then_some(to)
                 }
                 Instruction::Receive { from, then, to } => {
                     (!self.receive(from, then, to, roster, peers)?).then_some(from)
@@ -172,8 +172,8 @@ impl<'a> Run<'a> {
     #[inline(always)]
     fn source(&self, place: Local) -> Source<'a> {
         match place {
-            Local::Input if self.in_shares => {
-                self.input.slice(from(self.starts[0], &self.share)).expect(HAS_SHARE)
+            Local::Input if self.in_parts => {
+                self.input.slice(from(self.starts[0], &self.part)).expect(HAS_PART)
             }
             Local::Input => self.input,
             _ => self.sink(place).source(),
@@ -188,7 +188,7 @@ impl<'a> Run<'a> {
             Local::Scratch => (scratch, 0),
             Local::Spare | Local::Input => (spare, 0),
         };
-        if self.in_shares { whole.slice(from(start, &self.share)).expect(HAS_SHARE) } else { whole }
+        if self.in_parts { whole.slice(from(start, &self.part)).expect(HAS_PART) } else { whole }
     }
 
     #[inline(always)]
@@ -213,7 +213,7 @@ impl<'a> Run<'a> {
             // Looking less often leaves the line with the peer while it writes.
             std::hint::spin_loop();
             if self.spins.is_multiple_of(16) {
-                link.poll();
+                link.poll_alone();
             }
         }
     }
@@ -223,6 +223,7 @@ impl<'a> Run<'a> {
         &mut self,
         from: Local,
         to: Rank,
+        is_last: bool,
         roster: &mut Roster,
         peers: &mut Peers,
     ) -> Result<bool, Error> {
@@ -233,6 +234,8 @@ impl<'a> Run<'a> {
             return Err(unmapped(to));
         }
         while !member.calls.spend(block.len()) {
+            // The credit may be for earlier pieces.
+            link.flush();
             self.spin(link, |link| link.has_arrivals());
             if !take_credit(member, to, link)? {
                 return Ok(false);
@@ -251,7 +254,9 @@ impl<'a> Run<'a> {
             move |header| data.write(channel, header),
             block,
         );
-        link.flush();
+        if is_last {
+            link.flush();
+        }
         Ok(true)
     }
 
@@ -284,7 +289,7 @@ impl<'a> Run<'a> {
             }
             link.consume();
         }
-        if let Some(credit) = member.calls.consumed(self.share.len())
+        if let Some(credit) = member.calls.consumed(self.part.len())
             && let Some(link) = roster.sending(from, peers)
         {
             credit.send(link, roster.channel, 0);
@@ -303,7 +308,7 @@ impl<'a> Run<'a> {
         from: Rank,
     ) -> Result<(), Error> {
         match Data::parse(message) {
-            Some((data, block)) if data.call == self.call && block.len() == self.share.len() => {
+            Some((data, block)) if data.call == self.call && block.len() == self.part.len() => {
                 self.store(block.into(), then, to)
             }
             _ => Err(unexpected(message, self.call.apart(), me, from)),

@@ -110,7 +110,8 @@ impl Group {
     fn sample(&mut self, elapsed: Duration, peers: &Peers) {
         let mut without_credit = self.streams.without_credit(&self.roster);
         let needed = self.collectives.awaited(&self.roster, peers).into_iter();
-        let longest = self.roster.planner.longest_small(Kind::Broadcast);
+        let planner = &self.roster.planner;
+        let longest = planner.longest_small(Kind::Broadcast).min(planner.piece_bytes());
         without_credit
             .extend(needed.filter(|it| self.roster.members[it.index()].calls.is_spent(longest)));
         let mut all = without_credit.clone();
