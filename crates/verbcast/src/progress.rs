@@ -31,6 +31,9 @@ const BACKGROUND_TURNS_TO_SLEEP: u32 = 50;
 const YIELD_PER_TURN: Duration = Duration::from_micros(8);
 /// How long the background thread stands by before it looks whether callers are still about.
 const STANDBY: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(4)];
+/// It starts again from this when a link begins to hold messages back, so the last of a burst wait
+/// for about as long as the burst has lasted.
+const BURST_STANDBY: Duration = Duration::from_micros(50);
 /// How often a collective looks at its link before it is queued: a few microseconds at
 /// most, and less while that keeps failing, as it does when members share cores.
 const SPINS: [u32; 2] = [8, 256];
@@ -250,6 +253,7 @@ impl Progress {
     /// The background thread.
     pub(crate) fn run(&self) {
         self.background.get_or_init(thread::current);
+        self.endpoint.mind_bursts();
         let (start, mut next_tick) = (Instant::now(), Duration::ZERO);
         let (mut idle, mut standby, mut has_transfers, mut has_woken) =
             (0u32, STANDBY[0], false, false);
@@ -261,6 +265,10 @@ impl Progress {
             let stands_by = attended && !(closing || self.relied_on.load(Relaxed));
             if stands_by {
                 thread::park_timeout(standby);
+                if self.endpoint.take_new_burst() {
+                    standby = BURST_STANDBY;
+                    thread::park_timeout(standby);
+                }
             }
             standby = if stands_by { STANDBY[1].min(2 * standby) } else { STANDBY[0] };
             if !std::mem::take(&mut has_woken) || stands_by {

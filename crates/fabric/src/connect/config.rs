@@ -1,6 +1,7 @@
 //! An endpoint's settings.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Instant;
 
 use crate::{Fabric, Interfaces, Key, Pool, Ports};
 
@@ -27,6 +28,9 @@ pub struct Config {
     pub pool: Option<Pool>,
     /// Settings for RDMA.
     pub verbs: VerbsConfig,
+    /// What tells links how quickly messages follow each other.
+    #[doc(hidden)]
+    pub clock: fn() -> Instant,
 }
 
 /// Which RDMA port to use, and how. What is not set is chosen from the ports that are up.
@@ -64,6 +68,7 @@ impl Config {
             fabric: None,
             pool: None,
             verbs: VerbsConfig::default(),
+            clock: Instant::now,
         }
     }
 }

@@ -147,6 +147,17 @@ impl Endpoint {
         raised || self.shared.has_outcomes.load(Ordering::Relaxed)
     }
 
+    /// Has the calling thread unparked whenever a link begins to [hold messages back](Link::flush),
+    /// so that it can poll for a sender that has gone. Only the first thread to call this counts.
+    pub fn mind_bursts(&self) {
+        self.shared.handshake.pacer.minder.get_or_init(thread::current);
+    }
+
+    /// Whether that has happened since the last call.
+    pub fn take_new_burst(&self) -> bool {
+        self.shared.handshake.pacer.take_new_burst()
+    }
+
     /// Ends the current [`wait`](Self::wait), or the next one that would sleep.
     pub fn wake(&self) {
         self.shared.handshake.poller.wake();

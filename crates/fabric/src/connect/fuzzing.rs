@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 use super::Poller;
 use super::channel::{Channel, HANDSHAKE_TIME, framed};
@@ -10,7 +11,7 @@ use super::interfaces::Network;
 use crate::link::Gauge;
 use crate::ring::Epoch;
 use crate::wire::immediate::Immediate;
-use crate::wire::tcp;
+use crate::wire::{Burst, Pacer, tcp};
 use crate::{Config, Error, Fabric, Key, Link};
 
 /// That of a link's first slot.
@@ -36,7 +37,7 @@ pub fn land(link: &mut Link, immediate: u32) -> Result<(), Error> {
 
 /// A link on `socket`, without a handshake.
 pub fn tcp_link(socket: TcpStream) -> Result<Link, Error> {
-    tcp::link(socket, &Poller::new()?)
+    tcp::link(socket, &Poller::new()?, Burst::new(&Pacer::new(Instant::now)))
 }
 
 /// One end's part in measuring a link.

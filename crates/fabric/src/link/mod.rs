@@ -276,9 +276,9 @@ impl Link {
         self.ends.outbox.has_backlog()
     }
 
-    /// Starts all that is queued, with one doorbell or system call. While earlier messages are
-    /// still on their way, the newest may be held back to travel as a batch; a later
-    /// [`poll`](Self::poll) sends them.
+    /// Starts all that is queued, with one doorbell or system call. In a burst of more than 16
+    /// flushes that follow each other faster than the wire takes them, the newest messages are held
+    /// back to travel as a batch; a [`poll`](Self::poll) sends them.
     #[inline]
     pub fn flush(&mut self) {
         if self.failure.is_none()

@@ -1,5 +1,6 @@
 //! Wires: the part of a link that differs between fabrics.
 
+mod burst;
 #[cfg(any(feature = "verbs", feature = "fuzzing"))]
 pub(crate) mod immediate;
 pub(crate) mod shm;
@@ -14,6 +15,7 @@ use std::ops::Range;
 use std::str::FromStr;
 use std::sync::Arc;
 
+pub(crate) use burst::{Burst, Pacer};
 use serde::{Deserialize, Serialize};
 pub use speed::{Speed, allowed_cores};
 
@@ -128,8 +130,8 @@ pub(crate) trait Wire: Send {
     /// How many bytes in flight keep the wire busy.
     fn window(&self) -> usize;
 
-    /// Starts all that is queued, and passes credit on. Seals the open slot, unless a later
-    /// `poll` is sure to report movement.
+    /// Starts all that is queued, and passes credit on. Seals the open slot, unless it is
+    /// in a [`Burst`], or a later `poll` is sure to report movement.
     fn flush(&mut self, ends: &mut Ends) -> Result<(), Error>;
 
     /// Takes in arrivals and completions. Returns whether there were any.

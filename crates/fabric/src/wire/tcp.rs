@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendFlags};
 use socket2::SockRef;
 
-use super::{InFlight, Put, Wire};
+use super::{Burst, InFlight, Put, Wire};
 use crate::connect::{Poller, Signal};
 use crate::link::{Ends, Location};
 use crate::memory::{Hold, Sink, Source};
@@ -28,6 +28,8 @@ const UNSENT_BYTES: [usize; 2] = [16 << 10, 128 << 10];
 /// The most that one poll reads, and that one flush writes.
 const TURN_BYTES: usize = 2 << 20;
 const FRAMES_PER_CALL: usize = 16;
+/// In a burst, so many slots may wait for one system call.
+const HELD_SLOTS: usize = 4;
 /// How far a read goes beyond the frame at hand, since a copy costs less than a system call. It is
 /// little while the peer has a grant, so that its writes are not copied twice.
 const AHEAD_BYTES: [usize; 2] = [512, 36 << 10];
@@ -53,6 +55,7 @@ struct Frame {
 struct Tcp {
     socket: TcpStream,
     signal: Signal,
+    burst: Burst,
     speed: Speed,
     window: usize,
     frames: VecDeque<Frame>,
@@ -71,11 +74,12 @@ struct Tcp {
 // SAFETY: frames point at memory that the link's ring or `in_flight` keeps, on any thread.
 unsafe impl Send for Tcp {}
 
-pub(crate) fn link(socket: TcpStream, poller: &Arc<Poller>) -> Result<Link, Error> {
+pub(crate) fn link(socket: TcpStream, poller: &Arc<Poller>, burst: Burst) -> Result<Link, Error> {
     socket.set_nonblocking(true).map_err(Error::during("set up a socket"))?;
     let mut wire = Tcp {
         signal: poller.watch(&[socket.as_fd()], true)?,
         socket,
+        burst,
         speed: Speed::SOCKET,
         window: 0,
         frames: VecDeque::new(),
@@ -237,6 +241,11 @@ impl Wire for Tcp {
         if self.full {
             return Ok(());
         }
+        self.queue_slots(ends);
+        let may_hold = self.in_flight.bytes == 0 && self.frames.len() < HELD_SLOTS;
+        if ends.outbox.writer.is_open() && self.burst.holds(may_hold) {
+            return Ok(());
+        }
         ends.outbox.writer.seal();
         self.queue_slots(ends);
         let mut total = 0;
@@ -267,10 +276,12 @@ impl Wire for Tcp {
                 }
             }
         }
+        self.burst.on_sent();
         Ok(())
     }
 
     fn poll(&mut self, ends: &mut Ends) -> Result<bool, Error> {
+        self.burst.on_poll();
         if !self.signal.take() {
             return Ok(false);
         }

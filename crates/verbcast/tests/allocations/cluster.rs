@@ -2,8 +2,9 @@
 //! order and no time passes, so every run does the same.
 
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use verbcast::fabric::{Config, Endpoint, Link};
 use verbcast::verbs::fake::Fake;
@@ -11,6 +12,8 @@ use verbcast::{Address, Buffer, Fabric, Frozen, Generation, GroupName, Key, Outg
 use verbcast_schedule::engine::{
     Collective, Engine, GroupId, Inbox, Operands, Outcome, Settings, Ticket, Tuning,
 };
+
+static NOW: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 pub struct Cluster {
     pub fake: Fake,
@@ -32,6 +35,7 @@ fn address(rank: usize) -> Address {
 pub fn config(fake: &Fake) -> Config {
     let mut config = Config::new(Key::generate().unwrap());
     (config.fabric, config.verbs.library) = (Some(Fabric::Verbs), Some(fake.library()));
+    config.clock = || *NOW;
     config
 }
 

@@ -18,7 +18,7 @@ use super::peers::Peers;
 use super::rails::Rails;
 use super::{Address, Config, Key, Poller};
 use crate::link::Gauge;
-use crate::wire::{shm, tcp};
+use crate::wire::{Burst, Pacer, shm, tcp};
 use crate::{Error, Fabric, Link, Pool, Route};
 
 /// The protocol versions that this build speaks.
@@ -68,6 +68,7 @@ pub(super) struct Handshake {
     gauge: Gauge,
     pub(super) pool: Pool,
     pub(super) poller: Arc<Poller>,
+    pub(super) pacer: Arc<Pacer>,
     pub(super) peers: Peers,
     #[cfg(feature = "verbs")]
     rails: Result<Rails, String>,
@@ -77,7 +78,7 @@ impl Handshake {
     pub(super) fn new(config: Config, address: Address, network: Network) -> Result<Self, Error> {
         let unavailable =
             |fabric, reason: &str| Err(Error::Unavailable { fabric, reason: reason.into() });
-        let poller = Poller::new()?;
+        let (poller, pacer) = (Poller::new()?, Pacer::new(config.clock));
         let may_use_rdma = config.fabric.map_or(!address.is_loopback(), |it| it == Fabric::Verbs);
         // Whoever names a device or a port does not want TCP because of a typing error.
         let is_named = config.verbs.device.is_some() || config.verbs.ib_port.is_some();
@@ -112,6 +113,7 @@ impl Handshake {
             gauge: Gauge::default(),
             pool: config.pool.map_or_else(Pool::new, Ok)?,
             poller,
+            pacer,
             peers: Peers::default(),
             #[cfg(feature = "verbs")]
             rails,
@@ -230,7 +232,7 @@ impl Handshake {
         }
         let socket = channel.socket.into();
         let route = Route::of_socket(&socket, &self.network);
-        let mut link = tcp::link(socket, &self.poller)?;
+        let mut link = tcp::link(socket, &self.poller, Burst::new(&self.pacer))?;
         *link.route = route;
         Ok(link)
     }
@@ -273,7 +275,13 @@ impl Handshake {
 
     fn verbs(&self, channel: &mut Channel, dials: bool) -> Result<Result<Link, String>, Error> {
         match Rails::agree(&self.rails, &self.network, channel, dials)? {
-            Ok((nic, gid_index)) => crate::wire::verbs::link(nic, gid_index, channel, &self.poller),
+            Ok((nic, gid_index)) => crate::wire::verbs::link(
+                nic,
+                gid_index,
+                channel,
+                &self.poller,
+                Burst::new(&self.pacer),
+            ),
             Err(reason) => Ok(Err(reason)),
         }
     }

@@ -22,7 +22,7 @@ use verbcast_verbs::raw::{
 };
 
 use super::immediate::Immediate;
-use super::{InFlight, Put, Wire};
+use super::{Burst, InFlight, Put, Wire};
 use crate::connect::{Signal, drain_socket};
 use crate::link::{Ends, Location};
 use crate::memory::Hold;
@@ -34,20 +34,11 @@ const SLOTS: u64 = 32;
 /// those is in flight, besides what covers the round trip.
 const WINDOW_S: f64 = 10e-3;
 const WINDOW_BYTES: [usize; 2] = [64 << 10, 1 << 20];
-/// With this many slots unacknowledged the sender is ahead, and its messages gather in the open slot.
-const SLOTS_AHEAD: u32 = 2;
+/// A sender that never polls takes its completions after this many slots, for the credit in them.
+const UNPOLLED_SLOTS: u64 = SLOTS / 4;
 /// Receives are posted again this many at a time.
 const REFILL: u32 = 16;
 const DRAIN_TIME: Duration = Duration::from_millis(100);
-
-/// How many puts and signalled slots there have been, wrapping. It is the ID of each request, so that one
-/// completion accounts for all the unsignalled requests before it.
-#[derive(Clone, Copy, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-struct Counts {
-    puts: u32,
-    slots: u32,
-}
 
 /// Fields drop in order: the queue pair before its queue, and both before any memory.
 struct Verbs {
@@ -66,12 +57,17 @@ struct Verbs {
     waiting: VecDeque<Request>,
     in_flight: InFlight,
     speed: Speed,
-    queued: Counts,
-    sent: Counts,
+    burst: Burst,
+    /// How many puts have been queued. It is the ID of each request, so that one completion accounts
+    /// for all the unsignalled requests before it.
+    queued: u64,
+    sent: u64,
     /// The credit that the peer has been told of.
     credited: Epoch,
-    /// Whether the peer has written since the last slot left.
-    is_answered: bool,
+    /// The slots that have been queued since completions were last taken.
+    unpolled_slots: u64,
+    /// Whether completions have been taken that no poll has reported.
+    has_moved: bool,
     completions: [Completion; 16],
 }
 
@@ -80,13 +76,8 @@ fn broken(reason: impl fmt::Display) -> Error {
 }
 
 impl Verbs {
-    fn request(&mut self, operation: Operation, from: Local, signalled: bool) {
-        self.waiting.push_back(Request {
-            operation,
-            from,
-            id: bytemuck::cast(self.queued),
-            signalled,
-        });
+    fn request(&mut self, operation: Operation, from: Local) {
+        self.waiting.push_back(Request { operation, from, id: self.queued, signalled: false });
     }
 
     fn request_slots(&mut self, ends: &mut Ends) {
@@ -101,37 +92,25 @@ impl Verbs {
                 addr: self.peer_ring.addr.wrapping_add(from.addr - self.mirror.addr()),
                 ..self.peer_ring
             };
-            // Ends that take turns are not ahead, and need no completion to tell them so.
-            let signalled = !mem::take(&mut self.is_answered) || self.queued != self.sent;
-            self.queued.slots = self.queued.slots.wrapping_add(signalled.into());
+            self.unpolled_slots += 1;
             let immediate = Immediate::new(Some(epoch), self.credited);
-            self.request(Operation::WriteWithImmediate(to, immediate.0), from, signalled);
+            self.request(Operation::WriteWithImmediate(to, immediate.0), from);
         }
     }
 
-    fn is_ahead(&self) -> bool {
-        self.queued.slots.wrapping_sub(self.sent.slots) >= SLOTS_AHEAD
-    }
-
-    /// Takes completions until there are none. Returns whether there were any.
-    fn complete(&mut self, ends: &mut Ends) -> Result<bool, Error> {
+    /// Takes completions until there are none.
+    fn complete(&mut self, ends: &mut Ends) -> Result<(), Error> {
         let pair = self.pair.as_mut().ok_or(Error::Closed)?;
-        let mut moved = false;
+        self.unpolled_slots = 0;
         loop {
             let batch = self.completions.len();
             let polled = self.queue.poll(&mut self.completions).map_err(broken)?;
             for completion in polled {
                 match pair.complete(completion) {
                     Some(Event::Sent { id }) => {
-                        let sent: Counts = bytemuck::cast(id);
-                        (0..sent.puts.wrapping_sub(self.sent.puts))
-                            .for_each(|_| self.in_flight.pop());
-                        self.sent = sent;
+                        (mem::replace(&mut self.sent, id)..id).for_each(|_| self.in_flight.pop())
                     }
-                    Some(Event::Written { immediate, .. }) => {
-                        self.is_answered = true;
-                        Immediate(immediate).land(ends)?
-                    }
+                    Some(Event::Written { immediate, .. }) => Immediate(immediate).land(ends)?,
                     Some(Event::Received { .. }) => {
                         return Err(Error::Protocol("a send came, where only writes may"));
                     }
@@ -143,7 +122,7 @@ impl Verbs {
                     None => {}
                 }
             }
-            moved |= !polled.is_empty();
+            self.has_moved |= !polled.is_empty();
             if polled.len() < batch {
                 break;
             }
@@ -152,7 +131,7 @@ impl Verbs {
             // Before any credit can be given for the slots that used them up.
             pair.post_empty_receives(pair.free_receive_slots()).map_err(broken)?;
         }
-        Ok(moved)
+        Ok(())
     }
 }
 
@@ -188,8 +167,8 @@ impl Wire for Verbs {
                 lkey: keys.local,
             };
             let to = Remote { addr: addr.wrapping_add(put.offset + at as u64), rkey: rkey as u32 };
-            self.queued.puts = self.queued.puts.wrapping_add((at + from.len == len).into());
-            self.request(Operation::Write(to), from, false);
+            self.queued += u64::from(at + from.len == len);
+            self.request(Operation::Write(to), from);
         }
         self.in_flight.push(put);
         Ok(())
@@ -205,11 +184,11 @@ impl Wire for Verbs {
     }
 
     fn flush(&mut self, ends: &mut Ends) -> Result<(), Error> {
-        // Whoever waits for a put must not wait for a batch as well.
-        if !self.waiting.is_empty() || !self.is_ahead() {
-            ends.outbox.writer.seal();
-        }
         self.request_slots(ends);
+        if ends.outbox.writer.is_open() && !self.burst.holds(self.waiting.is_empty()) {
+            ends.outbox.writer.seal();
+            self.request_slots(ends);
+        }
         // Credit rides on slots, and takes a write of its own only when none go that way.
         if let Some(epoch) = ends.reader.take_credit()
             && epoch.0 - self.credited.0 >= SLOTS / 2
@@ -217,13 +196,13 @@ impl Wire for Verbs {
             self.credited = epoch;
             let credit =
                 Operation::WriteWithImmediate(self.peer_ring, Immediate::new(None, epoch).0);
-            self.request(credit, Local::EMPTY, false);
+            self.request(credit, Local::EMPTY);
         }
         if self.waiting.is_empty() {
             return Ok(());
         }
         let pair = self.pair.as_mut().ok_or(Error::Closed)?;
-        let mut has_open_put = false;
+        let mut has_put = false;
         while let Some(request) = self.waiting.front()
             && pair.slots_for(request.from.len) <= pair.free_send_slots()
         {
@@ -231,18 +210,20 @@ impl Wire for Verbs {
             // A slot's stays registered, and changes only once the peer has returned credit for
             // it; if the device sends it again after that, the peer discards the duplicate.
             unsafe { pair.queue(request) }.map_err(broken)?;
-            has_open_put |= matches!(request.operation, Operation::Write(_));
-            has_open_put &= !request.signalled;
+            has_put |= matches!(request.operation, Operation::Write(_));
             self.waiting.pop_front();
         }
         // Only a completion gives a put's memory back.
-        if has_open_put {
+        if has_put {
             pair.signal_last();
         }
-        pair.ring().map_err(broken)
+        pair.ring().map_err(broken)?;
+        self.burst.on_sent();
+        if self.unpolled_slots >= UNPOLLED_SLOTS { self.complete(ends) } else { Ok(()) }
     }
 
     fn poll(&mut self, ends: &mut Ends) -> Result<bool, Error> {
+        self.burst.on_poll();
         if let Some(fault) = self.nic.alarms.check(self.qp_number) {
             // What has already arrived can still be read.
             _ = self.complete(ends);
@@ -253,8 +234,8 @@ impl Wire for Verbs {
         let disarmed = self.notified.take() && self.queue.take_events().map_err(broken)? != 0;
         // The socket is read first, so that all that a closed peer wrote is taken in.
         let socket = if self.hung_up.take() { drain_socket(&self.socket) } else { Ok(false) };
-        let moved = self.complete(ends)?;
-        socket.map(|_| moved || disarmed)
+        self.complete(ends)?;
+        socket.map(|_| mem::take(&mut self.has_moved) || disarmed)
     }
 
     fn arm(&mut self, _ends: &mut Ends, _want: Want) -> Result<(), Error> {

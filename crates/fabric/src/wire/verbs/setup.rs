@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use verbcast_verbs::raw::{Access, Completion, CompletionQueue, QueuePair, Region, Remote};
 use verbcast_verbs::{ConnectOptions, Endpoint, QueuePairOptions};
 
-use super::{Counts, Nic, REFILL, SLOTS, Verbs};
+use super::{Nic, REFILL, SLOTS, Verbs};
 use crate::connect::{Channel, Poller};
 use crate::ring::{Epoch, Reader, Ring, Writer};
-use crate::wire::InFlight;
+use crate::wire::{Burst, InFlight};
 use crate::{Error, Link, Speed};
 
 /// Every slot and every credit uses up a receive, and a lap has at most two credits of their own.
@@ -82,6 +82,7 @@ pub(crate) fn link(
     gid_index: u8,
     channel: &mut Channel,
     poller: &Arc<Poller>,
+    burst: Burst,
 ) -> Result<Result<Link, String>, Error> {
     let at_peer = |reason| format!("at the peer, {reason}");
     let end = End::new(nic, gid_index).map_err(|error| error.to_string());
@@ -112,10 +113,12 @@ pub(crate) fn link(
         waiting: VecDeque::new(),
         in_flight: InFlight::default(),
         speed: Speed::DEVICE,
-        queued: Counts::default(),
-        sent: Counts::default(),
+        burst,
+        queued: 0,
+        sent: 0,
         credited: Epoch::ORIGIN,
-        is_answered: false,
+        unpolled_slots: 0,
+        has_moved: false,
         completions: [Completion::default(); 16],
     };
     let mut link = Link::new(wire, Writer::new(end.mirror.0), Reader::new(end.ring.0));
