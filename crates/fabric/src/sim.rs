@@ -33,6 +33,8 @@ struct World {
     /// All rings that were ever made, as making one costs more than all that is sent through it.
     rings: Vec<Ring>,
     written: u64,
+    /// What links say that a hop takes. Where it is long, longer calls do without a handshake.
+    hop: Duration,
 }
 
 /// One direction of a link.
@@ -63,7 +65,8 @@ impl Sim {
     pub fn new(seed: u64) -> Self {
         let (random, (now, paths, rings, written)) =
             (fastrand::Rng::with_seed(seed), Default::default());
-        Self(Arc::new(Mutex::new(World { random, now, paths, rings, written })))
+        let hop = MAX_DELAY * [0, 0, 1, 16][random.clone().usize(..4)];
+        Self(Arc::new(Mutex::new(World { random, now, paths, rings, written, hop })))
     }
 
     /// Like [`new`](Self::new), and takes over this network's memory, which makes links cheap.
@@ -204,7 +207,8 @@ impl Wire for SimWire {
     }
 
     fn speed(&self) -> Speed {
-        Speed::SOCKET.across(MAX_DELAY.as_secs_f64() / self.window as f64, 0.0)
+        let hop_s = self.sim.0.lock().hop.as_secs_f64();
+        Speed::SOCKET.across(MAX_DELAY.as_secs_f64() / self.window as f64, hop_s)
     }
 
     /// Now and then memory cannot be registered.

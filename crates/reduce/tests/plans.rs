@@ -79,13 +79,18 @@ fn a_ring_reaches_its_goal_and_its_shares_do_not_follow_the_blocks() {
 #[test]
 fn where_the_machine_chooses_the_plan_both_fold_all_inputs_at_once_in_rank_order() {
     let mut cases = 0;
-    for (members, len) in
-        (2..40).flat_map(|it| [8, 4096, 8196, 16_384, 32_768, 32_772].map(|len| (it, len)))
-    {
-        let cost = Cost { fetched: true, cores: Some(2 + members % 2 * 40), ..Cost::default() };
-        let planner = Planner { cost, ..planner(vec![0; members as usize], None) };
+    let lens = [8, 4096, 8196, 16_384, 32_768, 32_772];
+    for (members, len, hosts) in (2..40).flat_map(|members| {
+        lens.into_iter().flat_map(move |len| [0, 1, members, 2].map(|hosts| (members, len, hosts)))
+    }) {
+        // With no hosts, they share memory.
+        let cores = Some(2 + members % 2 * 40).filter(|_| hosts <= 1);
+        let cost = Cost { fetched: hosts == 0, cores, hop_s: 1.0, ..Cost::default() };
+        let planner = Planner { cost, ..planner((0..members).map(|it| it % hosts.max(1)), None) };
         for (call, _) in &calls(Rank(1), len)[..3] {
-            if !planner.is_small(call.kind, len) || (len <= SMALL_BYTES && members > 8) {
+            if !planner.is_small(call.kind, len)
+                || (len <= SMALL_BYTES && (members > 8 || hosts == 2))
+            {
                 continue;
             }
             cases += usize::from(len > SMALL_BYTES);
@@ -106,7 +111,8 @@ fn where_the_machine_chooses_the_plan_both_fold_all_inputs_at_once_in_rank_order
             }
         }
     }
-    assert_eq!(cases, 7 + 4 + 2 + 2 * (15 + 8 + 4));
+    let in_memory = 7 + 4 + 2 + 2 * (15 + 8 + 4);
+    assert_eq!(cases, in_memory + 2 * (in_memory + 1 + 2 * 3) + 4 * 3);
 }
 
 #[test]

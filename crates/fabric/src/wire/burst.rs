@@ -187,13 +187,21 @@ mod tests {
         sends(links, 100, 1);
         assert!(links[0].pacer.take_new_burst());
         assert!(!links[0].holds(false));
-        links[0].on_poll();
-        assert_eq!(sends(links, 10, 1), [0]);
-        pass(90);
-        assert_eq!(sends(links, 10, 1), [0]);
-        assert!(!links[0].pacer.take_new_burst());
-        pass(110);
-        assert_eq!(sends(links, 10, 1), [0]);
-        assert!(links[0].pacer.take_new_burst());
+        for (pause_us, is_new) in [(0, false), (80, false), (110, true)] {
+            links[0].on_poll();
+            assert_eq!(sends(links, 1, pause_us), [0]);
+            assert!(sends(links, 20, 1).len() <= 1);
+            assert_eq!(links[0].pacer.take_new_burst(), is_new);
+        }
+    }
+
+    #[test]
+    fn a_sender_that_slows_down_is_soon_held_back_no_more() {
+        for count in 100..120 {
+            let links = &mut links::<1>();
+            sends(links, count, 1);
+            let sent = sends(links, 100, 50);
+            assert!(sent[0] < STRIDE as usize && sent.len() == 100 - sent[0], "{sent:?}");
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! One suite of contracts, which every fabric passes.
 
+mod bursts;
 mod contracts;
 mod rig;
 
@@ -59,6 +60,17 @@ fn a_long_write_over_tcp_is_heard_before_any_message_can_pass_it() {
     rig.link(0).write(&source, 0..1 << 20, grant, 0).unwrap();
     rig.until(|rig| (rig.link(1).heard() > before).then_some(()));
     assert_eq!(rig.link(1).peek(), None);
+}
+
+#[test]
+fn an_end_that_comes_right_behind_the_last_bytes_over_tcp_needs_no_wake_up_of_its_own() {
+    let rig = &mut Rig::real(Fabric::Tcp, |_| ());
+    rig.mark(0);
+    rig.link(0).send(b"last").unwrap();
+    rig.link(0).flush();
+    rig.links[0] = None;
+    assert_eq!(rig.until(|rig| rig.link(1).failure().cloned()), verbcast_fabric::Error::Closed);
+    assert_eq!(rig.link(1).peek(), Some(&b"last"[..]));
 }
 
 fn on_sim(contract: fn(&mut Rig)) {

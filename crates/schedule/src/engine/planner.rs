@@ -16,6 +16,8 @@ const SMALL_ON_WIRES_BYTES: usize = 64 << 10;
 const SMALL_COPIES_BYTES: usize = 128 << 10;
 /// On wires the copies may also take no longer than the handshake that they spare.
 const HANDSHAKE_HOPS: f64 = 2.0;
+/// What a byte then takes besides, into one ring and out of the other.
+const RINGS_BYTE_S: f64 = 0.1e-9;
 
 /// Everything but the call itself that a plan may depend on. It is the same at every member.
 #[derive(Clone, Debug)]
@@ -55,7 +57,8 @@ impl Planner {
             return (SMALL_COPIES_BYTES / copies.max(1)).clamp(SMALL_BYTES, SMALL_IN_MEMORY_BYTES);
         }
         let Cost { block_s, byte_s, hop_s, .. } = self.cost;
-        let bytes = SMALL_COPIES_BYTES.min((HANDSHAKE_HOPS * (block_s + hop_s) / byte_s) as usize);
+        let spared_s = HANDSHAKE_HOPS * (block_s + hop_s);
+        let bytes = SMALL_COPIES_BYTES.min((spared_s / (byte_s + RINGS_BYTE_S)) as usize);
         let copies = if is_broadcast { doublings(members) as usize } else { copies };
         (bytes / copies.max(1)).clamp(SMALL_BYTES, SMALL_ON_WIRES_BYTES)
     }
@@ -165,5 +168,29 @@ impl Survey {
         }
         sinks.iter().for_each(|sink| sink.copy_from(bytemuck::bytes_of(&merged).into()));
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// For a broadcast, a reduce and an allreduce, in KiB.
+    fn longest(hosts: impl IntoIterator<Item = u32>, gbit_s: f64, hop_us: f64) -> [usize; 3] {
+        let cost = Cost { byte_s: 8e-9 / gbit_s, hop_s: hop_us * 1e-6, ..Cost::default() };
+        let planner =
+            Planner { tuning: Tuning::default(), hosts: Hosts::new(hosts), cost, own: Vec::new() };
+        [Kind::Broadcast, Kind::Reduce, Kind::Allreduce].map(|it| planner.longest_small(it) >> 10)
+    }
+
+    #[test]
+    fn on_wires_a_call_is_small_while_its_bytes_take_less_than_a_handshake() {
+        assert_eq!(longest(0..2, 10.0, 100.0), [64, 64, 64]);
+        assert_eq!(longest(0..5, 10.0, 100.0), [42, 32, 16]);
+        assert_eq!(longest(0..64, 10.0, 100.0), [21, 8, 8]);
+        assert_eq!(longest(0..2, 100.0, 2.0), [21, 21, 10]);
+        assert_eq!(longest(0..2, 0.2, 100.0), [8, 8, 8]);
+        // Here all pairs would fold in another order than the teams.
+        assert_eq!(longest([0, 1, 0, 1], 10.0, 100.0), [64, 8, 8]);
     }
 }

@@ -144,12 +144,13 @@ fn a_call_that_is_repeated_on_new_data_stays_right(rig: &Rig) {
 
 fn only_a_small_broadcast_goes_ahead_of_its_receivers(rig: &Rig) {
     let (nodes, [root, other]) = rig.group();
-    let most = if rig.fabric == Fabric::Shm { IN_MEMORY } else { SMALL_BYTES };
-    assert_eq!(root.choice(most).block_bytes, most);
-    assert_eq!(
-        [most, SMALL_BYTES].map(|it| root.multicast_choice(it).is_some()),
-        [most > SMALL_BYTES, false]
-    );
+    let most = match rig.fabric {
+        Fabric::Shm => IN_MEMORY,
+        Fabric::Tcp => 64 << 10,
+        _ => 38_333,
+    };
+    assert_eq!(root.choice(most).block_bytes, most.next_power_of_two());
+    assert_eq!([most, SMALL_BYTES].map(|it| root.multicast_choice(it).is_some()), [true, false]);
     root.broadcast(0, &mut pattern::bytes(1, most)).unwrap();
     let waiting = root.start_broadcast(0, pattern::buffer(&nodes[0], 2, most + 1));
     let waiting = waiting.try_wait().expect_err("the receiver has not begun");

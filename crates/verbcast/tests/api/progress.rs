@@ -15,6 +15,7 @@ use crate::rig::{Rig, join, join_with, nodes};
 on_fabrics!(
     relays_keep_relaying_while_their_application_does_nothing,
     heartbeats_flow_while_the_application_does_nothing,
+    the_end_of_a_burst_leaves_while_the_application_does_nothing,
     only_the_latest_waker_is_woken_and_only_for_a_reason,
     a_waker_may_call_the_library_and_drop_its_node,
     user_code_that_panics_does_not_stop_the_node,
@@ -109,6 +110,18 @@ impl AsMut<[u8]> for Faulty {
 impl Drop for Faulty {
     fn drop(&mut self) {
         panic_quietly();
+    }
+}
+
+fn the_end_of_a_burst_leaves_while_the_application_does_nothing(rig: &Rig) {
+    let (_nodes, [root, other]) = rig.group();
+    for count in [20, 21, 300, 1000u32] {
+        (0..count).for_each(|index| root.broadcast(0, &mut index.to_le_bytes()).unwrap());
+        for index in 0..count {
+            let mut bytes = [0xff; 4];
+            other.broadcast(0, &mut bytes).unwrap();
+            assert_eq!(bytes, index.to_le_bytes());
+        }
     }
 }
 

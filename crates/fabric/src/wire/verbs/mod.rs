@@ -184,11 +184,11 @@ impl Wire for Verbs {
     }
 
     fn flush(&mut self, ends: &mut Ends) -> Result<(), Error> {
-        self.request_slots(ends);
-        if ends.outbox.writer.is_open() && !self.burst.holds(self.waiting.is_empty()) {
+        // Whoever waits for a put must not wait for a batch as well.
+        if ends.outbox.writer.is_open() && !self.burst.holds(self.queued == self.sent) {
             ends.outbox.writer.seal();
-            self.request_slots(ends);
         }
+        self.request_slots(ends);
         // Credit rides on slots, and takes a write of its own only when none go that way.
         if let Some(epoch) = ends.reader.take_credit()
             && epoch.0 - self.credited.0 >= SLOTS / 2
