@@ -44,10 +44,10 @@ fn a_multicast_stays_within_its_budget_and_allocates_nothing() {
     let cluster = &mut cluster();
     for (len, count, until, budget) in [
         // First, since the sender's log grows until it has held a whole window.
-        (64, 1000, Until::Free, [50.0, 50.0, 100.0]),
-        (64, 1, Until::Free, [3.2, 3.2, 6.0]),
+        (64, 1000, Until::Free, [42.0, 42.0, 43.0]),
+        (64, 1, Until::Free, [3.2, 3.2, 3.3]),
         (64, 1, Until::AllHold, [6.0, 6.0, 6.1]),
-        (LARGE, 1, Until::AllHold, [77.0, 21.0, 45.0]),
+        (LARGE, 1, Until::AllHold, [77.0, 21.0, 36.0]),
     ] {
         let payload = cluster.payload(len);
         let allocated = within(budget, cluster, |it| it.multicast(&payload, count, until));
@@ -58,7 +58,7 @@ fn a_multicast_stays_within_its_budget_and_allocates_nothing() {
 #[test]
 fn a_broadcast_stays_within_its_budget_and_allocates_nothing() {
     let cluster = &mut cluster();
-    for (len, budget) in [(64, [3.2, 3.2, 6.0]), (LARGE, [73.0, 17.0, 44.0])] {
+    for (len, budget) in [(64, [3.2, 3.2, 3.3]), (LARGE, [73.0, 17.0, 32.0])] {
         cluster.set_buffers([0, len]);
         let call = Collective::broadcast(Rank(0), len);
         let allocated = within(budget, cluster, |cluster| cluster.collective(&call, 7));
@@ -69,7 +69,7 @@ fn a_broadcast_stays_within_its_budget_and_allocates_nothing() {
 #[test]
 fn an_allreduce_stays_within_its_budget_and_allocates_nothing() {
     let cluster = &mut cluster();
-    for (len, budget) in [(64, [12.0, 12.0, 12.2]), (LARGE, [143.0, 27.0, 83.0])] {
+    for (len, budget) in [(64, [12.0, 12.0, 12.2]), (LARGE, [139.0, 23.0, 55.0])] {
         cluster.set_buffers([len, len]);
         let call = verbcast_reduce::allreduce::<u8, Sum>(len);
         let allocated = within(budget, cluster, |cluster| cluster.collective(&call, MEMBERS as u8));
