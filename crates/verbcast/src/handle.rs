@@ -212,7 +212,9 @@ impl<T> Handle<T> {
 
     #[inline]
     fn conclude(&mut self, outcome: Outcome) -> Result<T, Failure<T>> {
-        let State::Running { group, finish, span, .. } = mem::replace(&mut self.state, State::Over)
+        // The scope may be the group's last owner, and goes only after the span has ended.
+        let State::Running { scope: _scope, group, finish, span, .. } =
+            mem::replace(&mut self.state, State::Over)
         else {
             unreachable!("only a running operation has an outcome")
         };

@@ -307,9 +307,9 @@ impl Link {
 
     /// A [`poll`](Self::poll) for a caller that waits for this link alone. It asks the kernel about a
     /// socket itself, and so needs no [`Endpoint::wait`](crate::Endpoint::wait) before it.
-    pub fn poll_alone(&mut self) -> bool {
+    pub fn poll_alone(&mut self) {
         self.wire.nudge();
-        self.poll()
+        self.poll();
     }
 
     /// Asks for [`Endpoint::wait`](crate::Endpoint::wait) to return when this link has work.

@@ -16,7 +16,7 @@ const MAX_BLOCK_BYTES: usize = 512 << 10;
 const LONGEST_STEP_S: f64 = 0.01;
 /// Each step of a chain between hosts wakes every member. To spare the cores, its steps take up to
 /// this long, while filling the chain adds no more than this share to the payload's time.
-const CALM_STEP_S: f64 = 1.7e-3;
+const CALM_STEP_S: f64 = 2.3e-3;
 const CALM_FILL: f64 = 0.045;
 
 /// What moving blocks costs on a group's links. All times are in seconds.
