@@ -6,7 +6,8 @@ use verbcast_schedule::engine::{Error, Tuning};
 use verbcast_schedule::plan::Schedule;
 
 use crate::application::{LENGTHS, name, output};
-use crate::world::{World, for_seeds};
+use crate::seeds::for_seeds;
+use crate::world::World;
 
 #[test]
 fn a_barrier_waits_for_the_last_member() {

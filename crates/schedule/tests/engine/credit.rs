@@ -5,7 +5,8 @@ use std::time::Duration;
 use verbcast_schedule::engine::{Outgoing, Settings, Until};
 
 use crate::application::{Operation, output};
-use crate::world::{World, for_seeds};
+use crate::seeds::for_seeds;
+use crate::world::World;
 
 const WINDOW_BYTES: usize = 256 << 10;
 

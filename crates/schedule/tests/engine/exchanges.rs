@@ -3,7 +3,8 @@
 use verbcast_schedule::engine::{Collective, Error, Label, SMALL_BYTES};
 
 use crate::application::{LENGTHS, output};
-use crate::world::{World, for_seeds};
+use crate::seeds::for_seeds;
+use crate::world::World;
 
 const LABEL_BYTES: usize = size_of::<Label>();
 /// What an output holds beforehand.

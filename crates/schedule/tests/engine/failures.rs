@@ -7,7 +7,8 @@ use verbcast_schedule::plan::overlay;
 
 use crate::application::{name, rank};
 use crate::folds::{allreduce, fold};
-use crate::world::{World, for_seeds};
+use crate::seeds::for_seeds;
+use crate::world::World;
 
 const SECOND: Duration = Duration::from_secs(1);
 

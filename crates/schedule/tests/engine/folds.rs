@@ -6,7 +6,8 @@ use verbcast_schedule::plan::Place::{self, Input, Output, Scratch};
 use verbcast_schedule::plan::{Plan, Rank, Shape, Step};
 
 use crate::application::{LENGTHS, output};
-use crate::world::{World, for_seeds};
+use crate::seeds::for_seeds;
+use crate::world::World;
 
 pub fn fold(values: &[Vec<u8>]) -> Vec<u8> {
     let combine = |left: Vec<u8>, right: &Vec<u8>| {

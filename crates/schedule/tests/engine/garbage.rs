@@ -7,8 +7,9 @@ use serde::Serialize;
 use verbcast_schedule::engine::{MAX_BLOCKS, MAX_MEMBERS, Outgoing, Settings, Tuning};
 
 use crate::application::{Member, name, rank};
+use crate::seeds::for_seeds;
 use crate::tap::{self, Tap};
-use crate::world::{World, address, for_seeds};
+use crate::world::{World, address};
 
 const MAX_PAYLOAD: usize = 100_000;
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 use verbcast_schedule::engine::{Cause, Error, Outgoing, Settings, Tuning};
 
 use crate::application::{name, rank};
-use crate::world::{World, for_seeds};
+use crate::seeds::for_seeds;
+use crate::world::World;
 
 #[test]
 fn overlapping_groups_form_at_once_in_any_order() {

@@ -7,7 +7,8 @@ use verbcast_schedule::plan::Schedule;
 
 use crate::application::{Member, Operation, name, output, rank};
 use crate::folds::{allreduce, fold};
-use crate::world::{World, for_seeds};
+use crate::seeds::for_seeds;
+use crate::world::World;
 
 /// Ends the processes of those `closing` nodes whose engines have closed.
 fn close(world: &mut World, closing: &[Member]) -> bool {

@@ -17,6 +17,7 @@ mod model;
 mod recovery;
 mod reductions;
 mod replay;
+mod seeds;
 mod streams;
 mod tap;
 mod world;

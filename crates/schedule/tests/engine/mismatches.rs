@@ -7,7 +7,8 @@ use verbcast_schedule::plan::Schedule;
 
 use crate::application::{name, rank};
 use crate::folds::allreduce;
-use crate::world::{World, for_seeds};
+use crate::seeds::for_seeds;
+use crate::world::World;
 
 /// One member calls `odd` and the others `usual`, and then all call a barrier.
 fn disagree(usual: impl Fn(usize) -> Collective + Sync, odd: impl Fn(usize) -> Collective + Sync) {

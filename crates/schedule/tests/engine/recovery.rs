@@ -9,7 +9,8 @@ use verbcast_schedule::plan::Schedule;
 
 use crate::application::{Member, Operation, name};
 use crate::model::{Fault, Rare, Run};
-use crate::world::{OnPanic, World, for_seeds, seeds};
+use crate::seeds::{OnPanic, for_seeds, seeds};
+use crate::world::World;
 
 /// Kills each victim after its number of steps. With several, those count from the end of the join.
 fn kill_after(seed: u64, members: usize, deaths: &[(usize, usize)]) -> Run {

@@ -7,7 +7,8 @@ use verbcast_reduce::{Sum, allgather, allreduce, reduce, reduce_scatter};
 use verbcast_schedule::engine::{Collective, Error, Kind, Tuning};
 
 use crate::application::{Member, Operation, name, output, rank};
-use crate::world::{World, for_seeds};
+use crate::seeds::for_seeds;
+use crate::world::World;
 
 /// Nodes lie on up to five hosts, so the last count makes a ring.
 const COUNTS: [usize; 7] = [0, 3, 2048, 2049, 4099, 30_011, 5 * 32_768 + 7];

@@ -6,7 +6,8 @@ use std::time::Duration;
 use verbcast_schedule::engine::{Error, Inbox, Outgoing, Settings, Until};
 
 use crate::application::{LENGTHS, Operation, Reader, name, output, rank};
-use crate::world::{World, for_seeds};
+use crate::seeds::for_seeds;
+use crate::world::World;
 
 /// A header and a payload.
 type Message = (Vec<u8>, Vec<u8>);

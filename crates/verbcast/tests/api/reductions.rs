@@ -14,6 +14,7 @@ on_fabrics!(
     integers_are_exact_for_any_length_group_and_block_size,
     floats_are_within_their_bound_and_alike_for_all_members_runs_and_blocks,
     several_reductions_are_in_flight_at_once,
+    elements_that_do_not_fill_a_message_stay_whole,
 );
 
 /// Composes maps `x -> a * x + b`, and counts them. Any other order gives another result, and no
@@ -150,6 +151,27 @@ fn integers_are_exact_for_any_length_group_and_block_size(rig: &Rig) {
             check_slices::<u64, _>(group, || Max, counts[5], root);
         });
     }
+}
+
+/// Subtracts, so the order shows.
+struct Difference;
+
+impl<const N: usize> Operator<[u8; N]> for Difference {
+    const NAME: &str = "difference";
+
+    fn apply(left: [u8; N], right: [u8; N]) -> [u8; N] {
+        std::array::from_fn(|at| left[at].wrapping_sub(right[N - 1 - at]))
+    }
+}
+
+fn elements_that_do_not_fill_a_message_stay_whole(rig: &Rig) {
+    each(rig.group::<2>().1, |group| {
+        for count in [1, 3, 7] {
+            check_slices(group, || Compose, 683 * count, 1);
+            check_slices::<[u8; 3000], _>(group, || Difference, count, 1);
+            check_slices::<[u8; 9000], _>(group, || Difference, count, 0);
+        }
+    });
 }
 
 fn floats_are_within_their_bound_and_alike_for_all_members_runs_and_blocks(rig: &Rig) {

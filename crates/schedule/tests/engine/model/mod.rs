@@ -24,7 +24,8 @@ use process::{Orders, Process};
 use verbcast_schedule::engine::{Settings, Tuning};
 
 use crate::application::{Member, Operation, output, rank};
-use crate::world::{World, seeds};
+use crate::seeds::seeds;
+use crate::world::World;
 
 static TELLS: LazyLock<bool> = LazyLock::new(|| seeds(0).count() == 1);
 

@@ -8,7 +8,7 @@ use job::{Cast, Job, Script};
 use program::SWEEPS;
 use verbcast_schedule::engine::Error;
 
-use crate::world::{OnPanic, for_seeds, seeds};
+use crate::seeds::{OnPanic, for_seeds, seeds};
 
 /// What an undisturbed run of `script` ends with, and how many steps it takes.
 fn undisturbed(seed: u64, script: Script) -> (Vec<u64>, usize) {

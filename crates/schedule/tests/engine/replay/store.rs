@@ -9,7 +9,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use verbcast_schedule::engine::Log;
 
 use super::job::{Job, Script};
-use crate::world::seeds;
+use crate::seeds::seeds;
 
 fn stored_logs(seed: u64, members: usize, words: usize) -> Vec<Vec<u8>> {
     let mut job = Job::start(seed, Script { members, words, ..Script::default() });
