@@ -54,8 +54,13 @@ fn start(world: &mut World, group: &[Member], count: usize) -> Vec<(Operation, V
 
 fn form(seed: u64) -> (World, Vec<Member>) {
     let mut world = World::new(seed, 1 + seed as usize * 7 % if seed % 6 == 4 { 5 } else { 13 });
-    let block_bytes = world.pick(&[None, Some(5000), Some(30_000)]);
-    let nodes = world.shuffled(world.nodes.len());
+    let mut block_bytes = world.pick(&[None, Some(5000), Some(30_000)]);
+    let mut nodes = world.shuffled(world.nodes.len());
+    // With one member on each host, longer calls may be small too.
+    if seed % 6 == 3 {
+        nodes.retain(|node| node % 2 == 0 && *node < 10);
+        block_bytes = None;
+    }
     let tuning = Tuning { block_bytes, ..Tuning::default() };
     let group = world.form_with(name(0, 0), &nodes, (tuning, false));
     (world, group)
