@@ -84,7 +84,7 @@ fn where_the_machine_chooses_the_plan_both_fold_all_inputs_at_once_in_rank_order
         lens.into_iter().flat_map(move |len| [0, 1, members, 2].map(|hosts| (members, len, hosts)))
     }) {
         // With no hosts, they share memory.
-        let cores = Some(2 + members % 2 * 40).filter(|_| hosts <= 1);
+        let cores = (hosts <= 1).then_some(2 + members % 2 * 40);
         let cost = Cost { fetched: hosts == 0, cores, hop_s: 1.0, ..Cost::default() };
         let planner = Planner { cost, ..planner((0..members).map(|it| it % hosts.max(1)), None) };
         for (call, _) in &calls(Rank(1), len)[..3] {

@@ -137,7 +137,7 @@ impl Tcp {
 
     /// Notes that `done` bytes of the body of `head` are in place.
     fn advance(&mut self, ends: &mut Ends, head: Head, done: usize) -> Result<(), Error> {
-        self.body = Some((head, done)).filter(|_| done as u64 != head.len);
+        self.body = (done as u64 != head.len).then_some((head, done));
         match self.body {
             None if head.is_slot != 0 => ends.reader.trust(Epoch(head.position)),
             _ => Ok(()),

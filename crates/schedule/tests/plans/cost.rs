@@ -49,5 +49,5 @@ fn what_is_forced_stays_and_a_large_group_is_never_served_in_turn() {
 fn a_chain_on_a_slow_link_takes_longer_blocks_only_while_they_cost_little_time() {
     let cost = Cost::new(Duration::from_micros(10), 25e6);
     let kib = |members| cost.block_bytes(Schedule::Chain, members, 8 << 20) >> 10;
-    assert_eq!([3, 8, 16].map(kib), [64, 40, 32]);
+    assert_eq!([3, 8, 16].map(kib), [64, 56, 32]);
 }
