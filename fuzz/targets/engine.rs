@@ -8,11 +8,12 @@ mod simulation {
     pub mod application;
     #[allow(unused_imports, reason = "its test is not built here")]
     pub mod folds;
+    pub mod seeds;
     pub mod tap;
     pub mod world;
 }
 
-use simulation::{application, folds, tap, world};
+use simulation::{application, folds, seeds, tap, world};
 // For its limit on memory.
 use verbcast_fuzz as _;
 
