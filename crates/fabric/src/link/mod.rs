@@ -312,6 +312,13 @@ impl Link {
         self.poll();
     }
 
+    /// An owner that sends while it waits for the peer, heartbeats for one, calls this after a
+    /// [`poll`](Self::poll) about every 50 ms. On RDMA, the link then sends nothing more while
+    /// earlier packets are overdue, which SoftRoCE needs in order to send them again.
+    pub fn tick(&mut self) {
+        self.wire.tick();
+    }
+
     /// Asks for [`Endpoint::wait`](crate::Endpoint::wait) to return when this link has work.
     /// Returns `false` if it has some already, in which case the caller must not sleep.
     pub fn arm(&mut self) -> bool {

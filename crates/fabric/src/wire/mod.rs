@@ -105,6 +105,9 @@ pub(crate) trait Wire: Send {
         Ok(())
     }
 
+    /// Some tens of milliseconds have passed.
+    fn tick(&mut self) {}
+
     /// Makes the next poll look for arrivals, though no poller has announced any.
     fn nudge(&mut self) {}
 

@@ -165,6 +165,27 @@ mod verbs {
         });
     }
 
+    #[test]
+    fn the_doorbell_is_silent_only_while_a_request_is_overdue() {
+        with_fake(Config::default(), |rig, fake| {
+            for (paused, doorbells) in [(false, 12), (true, 5), (false, 12), (true, 5)] {
+                fake.set_paused(paused);
+                let before = fake.counters().doorbells;
+                for index in 0..12 {
+                    rig.link(0).poll();
+                    rig.link(0).tick();
+                    rig.link(0).send(&[index]).unwrap();
+                    rig.link(0).flush();
+                    while !paused && fake.step() {}
+                }
+                assert_eq!(fake.counters().doorbells - before, doorbells);
+                fake.set_paused(false);
+                (0..12).for_each(|index| assert_eq!(rig.receive(1), [index]));
+                while fake.step() {}
+            }
+        });
+    }
+
     fn failure(rig: &mut Rig, end: usize) -> String {
         rig.until(|rig| rig.link(end).failure().map(ToString::to_string))
     }

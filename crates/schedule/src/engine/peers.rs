@@ -179,6 +179,7 @@ impl Peers {
         let mut silent = Vec::new();
         for &index in &self.linked {
             let Peer { link: Some(link), pulse, full, .. } = &mut self.all[index] else { continue };
+            link.tick();
             if !link.has_room() {
                 *full += elapsed;
             }

@@ -8,6 +8,7 @@ mod alarms;
 mod journal;
 mod nic;
 mod setup;
+mod watchdog;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use socket2::Socket;
 use verbcast_verbs::raw::{
     Completion, CompletionQueue, Event, Local, Operation, QueuePair, Region, Remote, Request,
 };
+use watchdog::Watchdog;
 
 use super::immediate::Immediate;
 use super::{Burst, InFlight, Put, Wire};
@@ -58,8 +60,9 @@ struct Verbs {
     in_flight: InFlight,
     speed: Speed,
     burst: Burst,
-    /// How many puts have been queued. It is the ID of each request, so that one completion accounts
-    /// for all the unsignalled requests before it.
+    watchdog: Watchdog,
+    /// How many puts have been queued. Each request's ID has it, so that one completion accounts
+    /// for all the unsignalled requests before it. A bit below says whether the request is watched.
     queued: u64,
     sent: u64,
     /// The credit that the peer has been told of.
@@ -77,7 +80,9 @@ fn broken(reason: impl fmt::Display) -> Error {
 
 impl Verbs {
     fn request(&mut self, operation: Operation, from: Local) {
-        self.waiting.push_back(Request { operation, from, id: self.queued, signalled: false });
+        let signalled = self.watchdog.watches_next();
+        let id = self.queued << 1 | u64::from(signalled);
+        self.waiting.push_back(Request { operation, from, id, signalled });
     }
 
     fn request_slots(&mut self, ends: &mut Ends) {
@@ -108,7 +113,11 @@ impl Verbs {
             for completion in polled {
                 match pair.complete(completion) {
                     Some(Event::Sent { id }) => {
-                        (mem::replace(&mut self.sent, id)..id).for_each(|_| self.in_flight.pop())
+                        (self.sent..id >> 1).for_each(|_| self.in_flight.pop());
+                        self.sent = id >> 1;
+                        if id & 1 == 1 {
+                            self.watchdog = Watchdog::Resting;
+                        }
                     }
                     Some(Event::Written { immediate, .. }) => Immediate(immediate).land(ends)?,
                     Some(Event::Received { .. }) => {
@@ -149,6 +158,10 @@ impl Wire for Verbs {
         Ok(())
     }
 
+    fn tick(&mut self) {
+        self.watchdog.tick();
+    }
+
     fn locate(&mut self, hold: &Hold) -> Option<Location> {
         Some([hold.source().as_ptr().addr() as u64, self.nic.keys(hold)?.remote.into(), 0])
     }
@@ -184,6 +197,9 @@ impl Wire for Verbs {
     }
 
     fn flush(&mut self, ends: &mut Ends) -> Result<(), Error> {
+        if self.watchdog.is_overdue() && self.waiting.iter().all(|request| !request.signalled) {
+            return Ok(());
+        }
         // Whoever waits for a put must not wait for a batch as well.
         if ends.outbox.writer.is_open() && !self.burst.holds(self.queued == self.sent) {
             ends.outbox.writer.seal();

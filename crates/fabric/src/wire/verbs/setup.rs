@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use verbcast_verbs::raw::{Access, Completion, CompletionQueue, QueuePair, Region, Remote};
 use verbcast_verbs::{ConnectOptions, Endpoint, QueuePairOptions};
 
-use super::{Nic, REFILL, SLOTS, Verbs};
+use super::{Nic, REFILL, SLOTS, Verbs, Watchdog};
 use crate::connect::{Channel, Poller};
 use crate::ring::{Epoch, Reader, Ring, Writer};
 use crate::wire::{Burst, InFlight};
@@ -114,6 +114,7 @@ pub(crate) fn link(
         in_flight: InFlight::default(),
         speed: Speed::DEVICE,
         burst,
+        watchdog: Watchdog::Resting,
         queued: 0,
         sent: 0,
         credited: Epoch::ORIGIN,
