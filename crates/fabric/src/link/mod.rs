@@ -276,8 +276,8 @@ impl Link {
         self.ends.outbox.has_backlog()
     }
 
-    /// Starts all that is queued, with one doorbell or system call. In a burst of more than 16
-    /// flushes that follow each other faster than the wire takes them, the newest messages are held
+    /// Starts all that is queued, with one doorbell or system call. In a burst of 16 or more
+    /// flushes with less time between them than a send takes, the newest messages are held
     /// back to travel as a batch; a [`poll`](Self::poll) sends them.
     #[inline]
     pub fn flush(&mut self) {

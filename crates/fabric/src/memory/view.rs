@@ -102,7 +102,7 @@ impl<'a> Sink<'a> {
     #[inline(always)]
     fn move_from(self, source: Source<'_>) {
         assert_eq!(self.len, source.len);
-        // SAFETY: both views are valid for `len` bytes, which are one word or more.
+        // SAFETY: both views are valid for `len` bytes, and each arm's word fits in its lengths.
         unsafe {
             // For a number or two, a call would take longer than the copy.
             match self.len {

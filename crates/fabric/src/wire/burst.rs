@@ -1,7 +1,8 @@
 //! When small messages wait for each other, to share a system call or a doorbell.
 //!
 //! They do so only in a *burst*: a long run of flushes with less time between them than a send
-//! takes. A sender that is slower, or that polls in between, is never held back.
+//! takes. A sender that is slower, or that polls in between, is not held back. One that slows down
+//! within a burst is noticed at the next reading of the clock.
 
 use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};

@@ -15,7 +15,7 @@ use crate::plan::{Place, Rank};
 /// How many relaying steps later ones may pass.
 const LATE_STEPS: usize = 16;
 
-/// Places for a fold's views, on the stack if they are few. It takes half the time of a `SmallVec`.
+/// Places for a fold's views, on the stack if they are few. A `SmallVec` takes more instructions.
 struct Room<T, const FEW: usize>([T; FEW], Vec<T>);
 
 impl<T: Copy, const FEW: usize> Room<T, FEW> {
