@@ -64,7 +64,6 @@ struct Verbs {
     /// How many puts have been queued. Each request's ID has it, so that one completion accounts
     /// for all the unsignalled requests before it. A bit below says whether the request is watched.
     queued: u64,
-    sent: u64,
     /// The credit that the peer has been told of.
     credited: Epoch,
     /// The slots that have been queued since completions were last taken.
@@ -113,8 +112,8 @@ impl Verbs {
             for completion in polled {
                 match pair.complete(completion) {
                     Some(Event::Sent { id }) => {
-                        (self.sent..id >> 1).for_each(|_| self.in_flight.pop());
-                        self.sent = id >> 1;
+                        let later = (self.queued - (id >> 1)) as usize;
+                        (later..self.in_flight.puts.len()).for_each(|_| self.in_flight.pop());
                         if id & 1 == 1 {
                             self.watchdog = Watchdog::Resting;
                         }
@@ -201,7 +200,7 @@ impl Wire for Verbs {
             return Ok(());
         }
         // Whoever waits for a put must not wait for a batch as well.
-        if ends.outbox.writer.is_open() && !self.burst.holds(self.queued == self.sent) {
+        if ends.outbox.writer.is_open() && !self.burst.holds(self.in_flight.bytes == 0) {
             ends.outbox.writer.seal();
         }
         self.request_slots(ends);

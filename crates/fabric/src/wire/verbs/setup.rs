@@ -116,7 +116,6 @@ pub(crate) fn link(
         burst,
         watchdog: Watchdog::Resting,
         queued: 0,
-        sent: 0,
         credited: Epoch::ORIGIN,
         unpolled_slots: 0,
         has_moved: false,

@@ -173,7 +173,10 @@ impl Transfer {
             self.parcels.extract_if(.., |it| it.is_idle()).for_each(|it| roster.spares.give(it));
             self.parcels.push(roster.spares.take(self.handing.lap_bytes, block_bytes, pool)?);
         }
-        for route in if needs.outgoing { &self.routes[..] } else { &[] } {
+        if !needs.outgoing {
+            return Ok(());
+        }
+        for route in &self.routes {
             let edge = &mut self.edges[route.edge];
             if let (Carrier::Link(.., Origin::Outgoing), None) = (&route.carrier, &edge.outgoing) {
                 let len = edge.their_stage_blocks as usize * block_bytes;
