@@ -29,6 +29,10 @@ impl<T> Lock<T> {
         self.mutex.try_lock_for(PATIENCE).unwrap_or_else(|| self.insist(|| self.mutex.lock()))
     }
 
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        self.mutex.try_lock()
+    }
+
     /// Unlike dropping the guard, this lets a thread go first that has waited long.
     #[inline(always)]
     pub(crate) fn unlock(&self, held: MutexGuard<'_, T>) {

@@ -10,6 +10,7 @@ use crate::sys::{self, Table};
 use crate::{Error, Gid, GidEntry, GidKind, Library, PortInfo, Result};
 
 const AMAZON_VENDOR_ID: u32 = 0x1d0f;
+const SOFT_ROCE_VENDOR_ID: u32 = 0xff_ffff;
 /// The most GID entries that one query of the kernel can return.
 const MAX_GID_ENTRIES: usize = u16::MAX as usize / size_of::<sys::ibv_gid_entry>();
 
@@ -61,6 +62,10 @@ impl Context {
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub fn is_software(&self) -> bool {
+        self.limits.vendor_id == SOFT_ROCE_VENDOR_ID
     }
 
     pub fn check_supported(&self) -> Result<()> {

@@ -62,6 +62,12 @@ impl Device {
         self.context().limits.atomic_cap != sys::IBV_ATOMIC_NONE
     }
 
+    /// Whether it is SoftRoCE, whose work is done by the kernel's threads. A thread that polls for
+    /// it without yielding its core holds that work up.
+    pub fn is_software(&self) -> bool {
+        self.context().is_software()
+    }
+
     /// A non-blocking descriptor that is readable while [`Self::next_async_event`] has an event.
     pub fn async_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the context owns the descriptor, and outlives the borrow.

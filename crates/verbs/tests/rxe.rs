@@ -34,6 +34,7 @@ fn rxe_is_listed_with_the_gid_that_connections_use() {
     let listed = devices.iter().find(|device| device.name == "rxe0").unwrap();
     let [port] = &listed.ports[..] else { panic!("{listed:?}") };
     assert_eq!(listed.problem, None);
+    assert!(rxe0().is_software());
     assert_eq!((port.state, port.link_layer), (PortState::Active, LinkLayer::Ethernet));
     let preferred = port.preferred_gid.unwrap();
     assert_eq!(preferred.kind, GidKind::RoceV2);

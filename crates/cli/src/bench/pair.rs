@@ -28,8 +28,6 @@ pub struct Pair {
     /// How long to be idle before sleeping.
     awake: Duration,
     patience: Duration,
-    /// Whether answers take so long that the device is software, which needs the core at once.
-    is_slow: bool,
 }
 
 impl Pair {
@@ -41,7 +39,7 @@ impl Pair {
     ) -> Result<Self> {
         let link = endpoint.connect(peer, Duration::ZERO)?;
         let patience = patience.unwrap_or(PATIENCE);
-        Ok(Self { link, endpoint, leads, awake: SPIN_TIME, patience, is_slow: false })
+        Ok(Self { link, endpoint, leads, awake: SPIN_TIME, patience })
     }
 
     /// The link, in the direction in which the leader writes.
@@ -59,6 +57,7 @@ impl Pair {
     #[inline]
     fn until<T>(&mut self, mut look: impl FnMut(&mut Link) -> Option<T>) -> Result<T> {
         let (mut polls, mut idle_since) = (0u32, None);
+        let yields = self.link.needs_cores() && self.awake == YIELD_TIME;
         loop {
             if let Some(found) = look(&mut self.link) {
                 return Ok(found);
@@ -71,9 +70,9 @@ impl Pair {
             }
             if self.link.poll() {
                 idle_since = None;
-            } else if polls.is_multiple_of(if self.is_slow { 256 } else { 16 }) {
+            } else if polls.is_multiple_of(if yields { 256 } else { 16 }) {
                 self.rest(idle_since.get_or_insert_with(Instant::now).elapsed())?;
-            } else if self.is_slow && polls.is_multiple_of(4) {
+            } else if yields {
                 thread::yield_now();
             }
         }
@@ -252,7 +251,6 @@ impl Workload<Pair> for Writes {
         if self.both_ways {
             return self.run_both_ways(pair, count);
         }
-        let start = Instant::now();
         for index in 1..=count {
             if !pair.leads {
                 self.receive(pair)?;
@@ -268,8 +266,6 @@ impl Workload<Pair> for Writes {
                 self.receive(pair)?;
             }
         }
-        pair.is_slow =
-            self.is_small() && start.elapsed().div_duration_f64(SPIN_TIME) > count as f64;
         Ok(())
     }
 

@@ -7,7 +7,7 @@ mod outbox;
 mod trays;
 
 use std::any::Any;
-use std::fmt;
+use std::{fmt, hint, thread};
 
 pub(crate) use gauge::Gauge;
 use grants::Granted;
@@ -41,6 +41,7 @@ pub struct Link {
     pub(crate) ends: Ends,
     failure: Option<Error>,
     maps: bool,
+    needs_cores: bool,
     pub(crate) trays: Trays,
     /// The tray of the message that has been peeked at, if it has one.
     peeked_tray: Option<Grant>,
@@ -69,6 +70,7 @@ impl Link {
             Ends { outbox: Outbox::new(writer), reader, grants: Grants::default(), bytes_heard: 0 };
         let (route, maps) = (Box::new(Route::new(wire.fabric())), wire.maps());
         Self {
+            needs_cores: wire.needs_cores(),
             wire: Box::new(wire),
             route,
             ends,
@@ -100,6 +102,11 @@ impl Link {
     /// How fast the link is.
     pub fn speed(&self) -> Speed {
         self.wire.speed()
+    }
+
+    /// Whether the device is software, so that a thread which waits for it should yield its core.
+    pub fn needs_cores(&self) -> bool {
+        self.needs_cores
     }
 
     /// Why the link is down, if it is. Messages that arrived before can still be read.
@@ -310,6 +317,27 @@ impl Link {
     pub fn poll_alone(&mut self) {
         self.wire.nudge();
         self.poll();
+    }
+
+    /// Lets a moment pass between two looks at this link alone, and polls it as often as pays.
+    /// The caller counts its `looks`, up or down.
+    #[inline(always)]
+    pub fn pause(&mut self, looks: u32) {
+        if self.needs_cores {
+            return self.poll_or_yield();
+        }
+        // Looking less often leaves the line with the peer while it writes.
+        hint::spin_loop();
+        if looks.is_multiple_of(16) {
+            self.poll_alone();
+        }
+    }
+
+    #[inline(never)]
+    fn poll_or_yield(&mut self) {
+        if !self.poll() {
+            thread::yield_now();
+        }
     }
 
     /// An owner that sends while it waits for the peer, heartbeats for one, calls this after a

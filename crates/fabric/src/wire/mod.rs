@@ -111,6 +111,11 @@ pub(crate) trait Wire: Send {
     /// Makes the next poll look for arrivals, though no poller has announced any.
     fn nudge(&mut self) {}
 
+    /// Whether other threads of this host do the wire's work.
+    fn needs_cores(&self) -> bool {
+        false
+    }
+
     /// How the peer's wire finds this memory, or `None` if it cannot.
     fn locate(&mut self, hold: &Hold) -> Option<Location>;
 

@@ -161,6 +161,10 @@ impl Wire for Verbs {
         self.watchdog.tick();
     }
 
+    fn needs_cores(&self) -> bool {
+        self.nic.device.is_software()
+    }
+
     fn locate(&mut self, hold: &Hold) -> Option<Location> {
         Some([hold.source().as_ptr().addr() as u64, self.nic.keys(hold)?.remote.into(), 0])
     }

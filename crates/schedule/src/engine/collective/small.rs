@@ -210,11 +210,7 @@ impl<'a> Run<'a> {
     fn spin(&mut self, link: &mut Link, ready: impl Fn(&mut Link) -> bool) {
         while !ready(link) && self.spins > 0 {
             self.spins -= 1;
-            // Looking less often leaves the line with the peer while it writes.
-            std::hint::spin_loop();
-            if self.spins.is_multiple_of(16) {
-                link.poll_alone();
-            }
+            link.pause(self.spins);
         }
     }
 
