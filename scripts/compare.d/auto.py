@@ -6,7 +6,8 @@ from functools import partial
 from statistics import geometric_mean, median
 
 from local import works
-from table import Race, Rounds, choice_text, middle, ratios, show, size_text, time_text
+from race import Race
+from table import Rounds, choice_text, middle, ratios, show, size_text, time_text
 from work import Place, Timings, Verbcast, Work
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import perftest
 import plot
 from mpi import Mpi
-from table import OURS, Contender, Race, report
+from race import Race
+from table import OURS, Contender, report
 from work import PROGRAMS, Place, Timing, Timings, Verbcast, Work, output
 
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from argparse import Namespace
+from functools import partial
 
 import auto
 import copying
@@ -11,7 +12,7 @@ import local
 import mpi
 import options
 import shaped
-from table import Race
+from race import Race, distance_us
 from work import PROGRAMS, SCRIPTS, TARGET, Failed, Verbcast
 
 
@@ -54,6 +55,8 @@ def main() -> int:
     if args.awake:
         keep_cores_awake()
     race = Race(args.rounds)
+    if args.mode in ("shm", "crowded", "bare"):
+        race.distance = partial(distance_us, ours)
     match args.mode:
         case "shm" | "crowded" | "rxe":
             local.beside_mpi(args, race, ours, mpis)

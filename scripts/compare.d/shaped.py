@@ -8,7 +8,8 @@ from functools import partial
 
 import perftest
 from mpi import Mpi
-from table import OURS, Contender, Race, Rounds, report
+from race import Race
+from table import OURS, Contender, Rounds, report
 from work import Place, Timing, Timings, Verbcast, Work, output, timings
 
 ALONE = ("--one-at-a-time",)

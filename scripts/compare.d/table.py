@@ -1,9 +1,9 @@
-"""Runs contenders in turn, and prints their times."""
+"""Prints the times of contenders."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from statistics import geometric_mean, median
 
-from work import Failed, Timing, Timings, Work, note
+from work import Timing, Timings, Work
 
 Contender = Callable[[Work], Timings]
 Rounds = dict[str, list[Timings]]
@@ -47,24 +47,6 @@ def show(title: str, rows: list[dict[str, str]]) -> None:
     print(f"\n{title}")
     for line in lines:
         print("  ".join(map(str.rjust, line, widths)).rstrip(), flush=True)
-
-
-class Race:
-    def __init__(self, rounds: int) -> None:
-        self.rounds = rounds
-        self.failures = 0
-
-    def run(self, work: Work, contenders: Mapping[str, Contender], rounds: int = 0) -> Rounds:
-        results: Rounds = {name: [] for name in contenders}
-        for finished in range(rounds or self.rounds):
-            for name in [name for name in contenders if len(results[name]) == finished]:
-                try:
-                    results[name].append(contenders[name](work))
-                except Failed as failure:
-                    note(f"{name}: {failure}")
-                    results[name].clear()
-                    self.failures += 1
-        return results
 
 
 def report(title: str, sizes: Iterable[int], results: Rounds, bound: Bound | None = None) -> None:
