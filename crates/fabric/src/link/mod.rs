@@ -7,6 +7,7 @@ mod outbox;
 mod trays;
 
 use std::any::Any;
+use std::time::{Duration, Instant};
 use std::{fmt, hint, thread};
 
 pub(crate) use gauge::Gauge;
@@ -26,6 +27,8 @@ use crate::{Error, Fabric, Route, Speed};
 const LONG_BYTES: usize = 1024;
 /// From this length on it goes in a tray, if there is one.
 const TRAYED_BYTES: usize = 256;
+/// A yield counts as one more look for each of these that it takes.
+const LOOK: Duration = Duration::from_micros(4);
 const MALFORMED: Error = Error::Protocol("a record is malformed");
 
 /// One end of a connection between two nodes.
@@ -320,24 +323,30 @@ impl Link {
     }
 
     /// Lets a moment pass between two looks at this link alone, and polls it as often as pays.
-    /// The caller counts its `looks`, up or down.
+    /// Returns how many of the caller's `looks` are left.
     #[inline(always)]
-    pub fn pause(&mut self, looks: u32) {
+    pub fn pause(&mut self, looks: u32) -> u32 {
         if self.needs_cores {
-            return self.poll_or_yield();
+            return looks.saturating_sub(1 + self.poll_or_yield().div_duration_f32(LOOK) as u32);
         }
         // Looking less often leaves the line with the peer while it writes.
         hint::spin_loop();
-        if looks.is_multiple_of(16) {
+        if looks % 16 == 1 {
             self.poll_alone();
         }
+        looks.saturating_sub(1)
     }
 
+    /// Returns for how long the core was given up.
     #[inline(never)]
-    fn poll_or_yield(&mut self) {
-        if !self.poll() {
-            thread::yield_now();
+    fn poll_or_yield(&mut self) -> Duration {
+        if self.poll() {
+            return Duration::ZERO;
         }
+        let start = Instant::now();
+        thread::yield_now();
+        self.poll();
+        start.elapsed()
     }
 
     /// An owner that sends while it waits for the peer, heartbeats for one, calls this after a

@@ -209,8 +209,7 @@ impl<'a> Run<'a> {
     #[inline(always)]
     fn spin(&mut self, link: &mut Link, ready: impl Fn(&mut Link) -> bool) {
         while !ready(link) && self.spins > 0 {
-            self.spins -= 1;
-            link.pause(self.spins);
+            self.spins = link.pause(self.spins);
         }
     }
 
