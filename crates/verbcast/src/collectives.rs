@@ -4,6 +4,7 @@
 use verbcast_fabric::Sink;
 use verbcast_schedule::engine::{Collective, Operands, Passage};
 
+use crate::progress::Spinning;
 use crate::trace::{self, Started};
 use crate::{Buffer, Error, Group, Handle, Rank, SMALL_BYTES};
 
@@ -90,11 +91,10 @@ impl Group {
         spins: bool,
     ) -> Result<Option<Started>, Box<Error>> {
         let ticket = self.scope.progress.with_spins(
-            collective.len <= SMALL_BYTES,
+            if spins { Spinning::of(collective.len) } else { Spinning::Never },
             #[inline(always)]
-            |engine, limit| {
-                engine.start(self.id, collective, operands, if spins { limit } else { 0 })
-            },
+            |engine, spins| engine.start(self.id, collective, operands, spins),
+            |started| !matches!(started, Ok(None)),
         )?;
         Ok(ticket.map(Started::from))
     }
@@ -110,7 +110,8 @@ impl Group {
             Ok(None) => Handle::ready(wrap(buffers)),
             Ok(Some(ticket)) => Handle::running(&self.scope, self.name, ticket, move |outcome| {
                 outcome.buffers.map(wrap)
-            }),
+            })
+            .of_collective(self.id, Spinning::of(collective.len)),
             Err(error) => Handle::refused(*error, self.name, Some(wrap(buffers))),
         }
     }

@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use tracing::Span;
-use verbcast_schedule::engine::{Delivery, Ended, Engine, Inbox, Listener, Outcome, Ticket};
+use verbcast_schedule::engine::{
+    Delivery, Ended, Engine, GroupId, Inbox, Listener, Outcome, Ticket,
+};
 
 use crate::node::Scope;
-use crate::progress::Look;
+use crate::progress::{Look, Spinning};
 use crate::trace::{self, Started};
 use crate::waking::Task;
 use crate::{Error, GroupName, Timeout};
@@ -25,6 +27,8 @@ pub struct Handle<T> {
     state: State<T>,
     /// Made by the first poll that has to wait.
     task: Option<Task>,
+    /// If it is a collective that has not spun yet.
+    collective: Option<(GroupId, Spinning)>,
 }
 
 /// Why the operation of a [`Handle`] failed, with what it can hand back.
@@ -75,7 +79,7 @@ enum Patience<'a> {
 impl<T> Handle<T> {
     #[inline]
     fn new(state: State<T>) -> Self {
-        Self { state, task: None }
+        Self { state, task: None, collective: None }
     }
 
     #[inline]
@@ -101,6 +105,13 @@ impl<T> Handle<T> {
             finish: Box::new(finish),
             span,
         })
+    }
+
+    /// Lets the first wait go on with a collective as a blocking call would.
+    #[inline]
+    pub(crate) fn of_collective(mut self, group: GroupId, spinning: Spinning) -> Self {
+        self.collective = Some((group, spinning));
+        self
     }
 
     /// Keeps `new` open until the operation is over.
@@ -182,15 +193,28 @@ impl<T> Handle<T> {
         match &mut self.state {
             State::Running { scope, ticket, .. } => {
                 let mut found = None;
-                patience.spend(scope, |engine, waker| {
+                let mut look = |engine: &mut Engine,
+                                waker: Option<&Waker>,
+                                haste: Option<(GroupId, u32)>| {
                     let Some(pending) = ticket.take() else { return true };
+                    haste.into_iter().for_each(|(id, spins)| engine.hasten(id, &pending, spins));
                     assist(engine, &pending);
                     match engine.outcome(pending, waker) {
                         Ok(outcome) => found = Some(outcome),
                         Err(pending) => *ticket = Some(pending),
                     }
                     ticket.is_none()
-                });
+                };
+                let may_spin = !matches!(patience, Patience::OneTurn);
+                let is_over =
+                    self.collective.take_if(|_| may_spin).is_some_and(|(id, spinning)| {
+                        let hasten = |engine: &mut _, spins| look(engine, None, Some((id, spins)));
+                        scope.progress.with_spins(spinning, hasten, |is_over| !is_over)
+                    });
+                if !is_over {
+                    let haste = self.collective.map(|(id, _)| (id, 0));
+                    patience.spend(scope, |engine, waker| look(engine, waker, haste));
+                }
                 found.map(|outcome| self.conclude(outcome))
             }
             State::Receiving { scope, inbox, offers, listener, wrap } => {

@@ -85,6 +85,10 @@ impl Grants {
         self.taken.get(grant.0 as usize)?.as_ref()
     }
 
+    pub(super) fn has_taken(&self) -> bool {
+        self.taken.iter().any(Option::is_some)
+    }
+
     pub(super) fn remove(&mut self, grant: Grant) -> Option<Granted> {
         self.taken.get_mut(grant.0 as usize)?.take()
     }

@@ -58,6 +58,11 @@ impl Link {
         !self.ends.grants.given.is_empty() || self.wire.in_flight() != 0
     }
 
+    /// Whether this end has any grant, or any tray with a block, that it has not released.
+    pub fn borrows(&self) -> bool {
+        self.ends.grants.has_taken() || self.trays.has_full()
+    }
+
     /// Whether the two ends can [map](Self::map) each other's buffers.
     #[inline]
     pub fn maps(&self) -> bool {

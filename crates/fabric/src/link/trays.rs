@@ -99,6 +99,10 @@ impl Trays {
         Some(())
     }
 
+    pub(super) fn has_full(&self) -> bool {
+        self.full != 0
+    }
+
     /// Counts a full tray as empty, and returns the peer's name for it.
     #[inline]
     pub(super) fn put_back(&mut self, tray: Grant) -> Option<Grant> {
@@ -229,8 +233,9 @@ mod tests {
             assert_eq!(far.peek(), None);
             Sink::from(&mut seen[..]).copy_from(far.map(theirs, end.clone()).unwrap());
             assert!(seen == [byte] && far.tray(1) != Some(theirs));
-            assert!(near.peek().is_none() && !receipt.is_idle());
+            assert!(near.peek().is_none() && !receipt.is_idle() && far.borrows());
             (0..2).for_each(|_| far.release(theirs));
+            assert!(!far.borrows());
             far.flush();
             assert!(near.peek().is_none() && receipt.is_idle() && near.failure().is_none());
             assert_eq!(far.tray(1), Some(theirs));

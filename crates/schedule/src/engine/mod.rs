@@ -326,9 +326,13 @@ impl Engine {
         self.has_transfers() && Arc::strong_count(&self.resources.transfers[0]) == 1
     }
 
-    /// Whether no group, ticket or part of the memory budget is in use.
+    /// Whether no group, ticket, grant, tray or part of the memory budget is in use.
     pub fn is_empty(&self) -> bool {
-        self.groups.is_empty() && self.resources.tickets.is_empty() && self.resources.charged == 0
+        let mut links = self.peers.linked.iter().filter_map(|&peer| self.peers.link(peer));
+        self.groups.is_empty()
+            && self.resources.tickets.is_empty()
+            && self.resources.charged == 0
+            && !links.any(|link| link.lends() || link.borrows())
     }
 
     /// How many links there are.

@@ -55,14 +55,23 @@ pub struct Operation {
     alarm: Arc<Alarm>,
     /// The operands of a call that borrows them.
     borrowed: Option<(GroupId, [Buffer; 2])>,
+    /// The group of a collective whose caller may hasten it.
+    collective: Option<GroupId>,
 }
 
 impl Operation {
     pub fn new(node: usize, state: Result<Outcome, Ticket>) -> Self {
-        Self { node, state: Some(state), alarm: Arc::default(), borrowed: None }
+        Self { node, state: Some(state), alarm: Arc::default(), borrowed: None, collective: None }
     }
 
     pub fn is_done(&mut self, world: &mut World) -> bool {
+        if let (Some(Err(ticket)), Some(group)) = (&self.state, self.collective)
+            && world.is_alive(self.node)
+            && world.random.u32(..4) == 0
+        {
+            let spins = world.pick(&[0, 20]);
+            world.engine(self.node).hasten(group, ticket, spins);
+        }
         if !self.alarm.asleep.swap(true, Relaxed) {
             let (engine, waker) = (world.engine(self.node), Waker::from(self.alarm.clone()));
             if let (Some(Err(ticket)), Some((group, [input, output]))) =
@@ -240,7 +249,8 @@ impl World {
                 ..Outcome::default()
             }),
         };
-        Operation::new(member.node, state)
+        let collective = self.random.bool().then_some(member.group);
+        Operation { collective, ..Operation::new(member.node, state) }
     }
 
     pub fn barrier(&mut self, member: Member) -> Operation {

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use verbcast_schedule::engine::{Error, Tuning};
+use verbcast_schedule::engine::{Collective, Error, Operands, Tuning};
 use verbcast_schedule::plan::Schedule;
 
-use crate::application::{LENGTHS, name, output};
+use crate::application::{LENGTHS, Member, name, output};
 use crate::seeds::for_seeds;
 use crate::world::World;
 
@@ -59,6 +59,28 @@ fn broadcasts_of_tiny_blocks_and_of_many_turns_arrive() {
             world.wait(calls).into_iter().for_each(|outcome| assert!(*output(outcome) == *data));
         }
     });
+}
+
+#[test]
+fn small_calls_that_are_hastened_end_in_order_without_a_turn() {
+    let mut world = World::new(0, 2).gathered();
+    let group = world.form_all();
+    world.settle();
+    let mut start = |member: Member| {
+        let (barrier, nothing) = (Collective::barrier(), Operands::Slices(&[], &mut []));
+        world.engine(member.node).start(member.group, &barrier, nothing, 0).unwrap()
+    };
+    let [first, second] = [(); 2].map(|()| start(group[0]).unwrap());
+    assert_eq!(start(group[1]), None);
+    let engine = world.engine(group[0].node);
+    engine.hasten(group[0].group, &second, 0);
+    let first = engine.outcome(first, None).unwrap_err();
+    engine.hasten(group[0].group, &first, 0);
+    assert_eq!(engine.outcome(first, None).unwrap().error, None);
+    // The end of the first has started the second.
+    let nothing = Operands::Slices(&[], &mut []);
+    let engine = world.engine(group[1].node);
+    assert_eq!(engine.start(group[1].group, &Collective::barrier(), nothing, 0), Ok(None));
 }
 
 #[test]

@@ -50,6 +50,8 @@ fn a_death_ends_every_collective_and_gives_its_buffers_back() {
         }
         world.wait(barriers).into_iter().for_each(|it| assert_names(&it.error.unwrap(), victim));
         world.exercise(&other);
+        survivors.iter().map(|&me| group[me]).chain(other).for_each(|it| world.leave(it));
+        world.within(SECOND, |world| survivors.iter().all(|&node| world.engine(node).is_empty()));
     });
 }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 use verbcast_fabric::{Endpoint, Fabric};
-use verbcast_schedule::engine::Engine;
+use verbcast_schedule::engine::{Engine, SMALL_BYTES};
 
 use crate::lock::Lock;
 use crate::waking;
@@ -40,6 +40,24 @@ const HASTY_POLLS: u32 = 255;
 pub(crate) trait Look: FnMut(&mut Engine, Option<&Waker>) -> bool {}
 
 impl<F: FnMut(&mut Engine, Option<&Waker>) -> bool> Look for F {}
+
+/// For how long a collective looks for its peers' messages, with the lock held.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Spinning {
+    Never,
+    /// For less, while that keeps failing.
+    Adaptive,
+    /// It may take longer than any spin, so a stall says nothing.
+    Fixed,
+}
+
+impl Spinning {
+    /// For a caller that waits for a collective of `len` bytes.
+    #[inline(always)]
+    pub(crate) fn of(len: usize) -> Self {
+        if len <= SMALL_BYTES { Self::Adaptive } else { Self::Fixed }
+    }
+}
 
 pub(crate) struct Progress {
     core: Lock<Core>,
@@ -94,24 +112,27 @@ impl Progress {
         result
     }
 
-    /// Like [`with`](Self::with), for work that may spin, and that gives `Ok(Some(_))` if it stalled.
-    /// Unless it `is_small`, it may take longer than any spin, so a stall says nothing.
+    /// Like [`with`](Self::with), for a collective that may spin. `has_stalled` judges its result.
     #[inline(always)]
-    pub(crate) fn with_spins<T, E>(
+    pub(crate) fn with_spins<T>(
         &self,
-        is_small: bool,
-        work: impl FnOnce(&mut Engine, u32) -> Result<Option<T>, E>,
-    ) -> Result<Option<T>, E> {
+        spinning: Spinning,
+        work: impl FnOnce(&mut Engine, u32) -> T,
+        has_stalled: impl FnOnce(&T) -> bool,
+    ) -> T {
         let mut core = self.core.lock();
-        let spins = match is_small {
-            true => core.spins,
-            false if self.flags.crowded.load(Relaxed) => 0,
-            false => SPINS[1],
+        let spins = match spinning {
+            Spinning::Adaptive => core.spins,
+            Spinning::Fixed if !self.flags.crowded.load(Relaxed) => SPINS[1],
+            _ => 0,
         };
         let result = work(&mut core.engine, spins);
-        if is_small {
-            let completed = matches!(result, Ok(None));
-            core.spins = if completed { SPINS[1].min(spins + 4) } else { SPINS[0].max(spins / 2) };
+        if spinning == Spinning::Adaptive {
+            core.spins = if has_stalled(&result) {
+                SPINS[0].max(spins / 2)
+            } else {
+                SPINS[1].min(spins + 4)
+            };
         }
         self.end_call(core);
         result

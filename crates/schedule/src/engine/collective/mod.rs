@@ -112,6 +112,38 @@ impl Collectives {
         Ok(Some(ticket))
     }
 
+    /// Runs the call of `ticket` on as [`start`](Self::start) does, if it is small and the first.
+    /// Returns whether that has ended it.
+    #[inline]
+    pub(super) fn hasten(
+        &mut self,
+        ticket: usize,
+        spins: u32,
+        roster: &mut Roster,
+        peers: &mut Peers,
+        resources: &mut Resources,
+    ) -> Result<bool, Error> {
+        let Some(Queued {
+            sequence,
+            call,
+            collective,
+            state: State::Owned([input, output], next),
+            ..
+        }) = self
+            .queue
+            .front_mut()
+            .filter(|it| it.ticket == ticket && it.collective.is_small(&roster.planner))
+        else {
+            return Ok(false);
+        };
+        let attempt = Attempt { sequence: *sequence, call: *call, collective, input, output, next };
+        let finished = self.small.run(attempt, spins, roster, peers)?;
+        if finished {
+            self.finish_first(roster, resources);
+        }
+        Ok(finished)
+    }
+
     /// Queues a call of the engine's own.
     pub(super) fn enqueue(
         &mut self,
