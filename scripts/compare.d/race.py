@@ -53,13 +53,12 @@ class Race:
                 note(f"{name}: {failure}")
                 del contenders[name]
                 self.failures += 1
-            before, distance = distance, self.distance()
-            if not is_alike(before, distance):
+            if not is_alike(distance, now := self.distance()):
                 outcome = "is dropped" if spare else "counts all the same"
-                note(f"cores moved ({before:.2f} to {distance:.2f} us); {name}'s run {outcome}")
+                note(f"cores moved ({distance:.2f} to {now:.2f} us); {name}'s run {outcome}")
                 if spare:
                     spare -= 1
                     timings.pop(name, None)
-                    begun.append((distance, {}))
-                    timings = next(some for at, some in begun if is_alike(at, distance))
+                    begun.append((now, {}))
+                    distance, timings = next(one for one in begun if is_alike(one[0], now))
         return {name: timings[name] for name in contenders}

@@ -94,7 +94,7 @@ impl Group {
             if spins { Spinning::of(collective.len) } else { Spinning::Never },
             #[inline(always)]
             |engine, spins| engine.start(self.id, collective, operands, spins),
-            |started| !matches!(started, Ok(None)),
+            |started| Some(!matches!(started, Ok(None))),
         )?;
         Ok(ticket.map(Started::from))
     }

@@ -27,7 +27,7 @@ pub struct Handle<T> {
     state: State<T>,
     /// Made by the first poll that has to wait.
     task: Option<Task>,
-    /// If it is a collective that has not spun yet.
+    /// If it is a collective: its group, and how a caller that blocks may spin.
     collective: Option<(GroupId, Spinning)>,
 }
 
@@ -107,7 +107,7 @@ impl<T> Handle<T> {
         })
     }
 
-    /// Lets the first wait go on with a collective as a blocking call would.
+    /// Lets each wait begin as a blocking collective would go on.
     #[inline]
     pub(crate) fn of_collective(mut self, group: GroupId, spinning: Spinning) -> Self {
         self.collective = Some((group, spinning));
@@ -193,27 +193,25 @@ impl<T> Handle<T> {
         match &mut self.state {
             State::Running { scope, ticket, .. } => {
                 let mut found = None;
-                let mut look = |engine: &mut Engine,
-                                waker: Option<&Waker>,
-                                haste: Option<(GroupId, u32)>| {
-                    let Some(pending) = ticket.take() else { return true };
-                    haste.into_iter().for_each(|(id, spins)| engine.hasten(id, &pending, spins));
-                    assist(engine, &pending);
-                    match engine.outcome(pending, waker) {
-                        Ok(outcome) => found = Some(outcome),
-                        Err(pending) => *ticket = Some(pending),
-                    }
-                    ticket.is_none()
-                };
-                let may_spin = !matches!(patience, Patience::OneTurn);
-                let is_over =
-                    self.collective.take_if(|_| may_spin).is_some_and(|(id, spinning)| {
-                        let hasten = |engine: &mut _, spins| look(engine, None, Some((id, spins)));
-                        scope.progress.with_spins(spinning, hasten, |is_over| !is_over)
+                // A first turn would copy the messages that the collective can read in place.
+                if let Some((id, spinning)) = self.collective {
+                    let hasten = |engine: &mut Engine, spins| {
+                        let has_spun = engine.hasten(id, ticket.as_ref()?, spins);
+                        found = take_outcome(engine, ticket, None);
+                        has_spun.then_some(found.is_none())
+                    };
+                    scope
+                        .progress
+                        .with_spins(patience.allows(spinning), hasten, |stalled| *stalled);
+                }
+                if found.is_none() {
+                    patience.spend(scope, |engine, waker| {
+                        if let Some(pending) = ticket {
+                            assist(engine, pending);
+                            found = take_outcome(engine, ticket, waker);
+                        }
+                        ticket.is_none()
                     });
-                if !is_over {
-                    let haste = self.collective.map(|(id, _)| (id, 0));
-                    patience.spend(scope, |engine, waker| look(engine, waker, haste));
                 }
                 found.map(|outcome| self.conclude(outcome))
             }
@@ -254,6 +252,15 @@ impl<T> Handle<T> {
 
 impl Patience<'_> {
     #[inline]
+    fn allows(&self, spinning: Spinning) -> Spinning {
+        match self {
+            Self::OneTurn | Self::Listen(_) => Spinning::Never,
+            Self::Briefly | Self::Until(Some(_)) => Spinning::Brief,
+            Self::Until(None) => spinning,
+        }
+    }
+
+    #[inline]
     fn spend(self, scope: &Scope, look: impl Look) {
         match self {
             Self::OneTurn => _ = scope.progress.poll(look),
@@ -262,6 +269,16 @@ impl Patience<'_> {
             Self::Until(deadline) => scope.progress.block_on(deadline, look),
         }
     }
+}
+
+/// Takes the ticket for its outcome, or else registers the waker, if there is one.
+#[inline]
+fn take_outcome(
+    engine: &mut Engine,
+    ticket: &mut Option<Ticket>,
+    waker: Option<&Waker>,
+) -> Option<Outcome> {
+    engine.outcome(ticket.take()?, waker).map_err(|pending| *ticket = Some(pending)).ok()
 }
 
 /// Receives, or else listens if there is a waker.

@@ -327,7 +327,8 @@ impl Link {
     #[inline(always)]
     pub fn pause(&mut self, looks: u32) -> u32 {
         if self.needs_cores {
-            return looks.saturating_sub(1 + self.poll_or_yield().div_duration_f32(LOOK) as u32);
+            return looks
+                .saturating_sub((1.0 + self.poll_or_yield().div_duration_f32(LOOK)) as u32);
         }
         // Looking less often leaves the line with the peer while it writes.
         hint::spin_loop();

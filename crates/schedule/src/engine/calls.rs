@@ -109,18 +109,17 @@ impl Engine {
         None
     }
 
-    /// For a caller that begins to wait for a collective: a small one goes on as it would have in
-    /// [`start`](Self::start), and reads its messages where they lie. A turn would copy them first.
-    pub fn hasten(&mut self, id: GroupId, ticket: &Ticket, spins: u32) {
-        let Some(Group { collectives, roster, .. }) = find_group(&mut self.groups, id) else {
-            return;
-        };
-        let spins = spins.min(roster.most_spins);
-        match collectives.hasten(ticket.0, spins, roster, &mut self.peers, &mut self.resources) {
-            Ok(true) if !collectives.is_idle() => self.run_now(id.index),
-            Ok(_) => self.peers.flush(),
-            Err(error) => _ = self.fail(id.index, error),
+    /// For a caller that begins to wait for a collective: gives it a turn before the links are read.
+    /// A small one then spins as in [`start`](Self::start), and reads its messages where they lie.
+    /// Returns whether it was the call that runs.
+    pub fn hasten(&mut self, id: GroupId, ticket: &Ticket, spins: u32) -> bool {
+        let runs = find_group(&mut self.groups, id).is_some_and(|group| {
+            group.collectives.hasten(ticket.0, spins.min(group.roster.most_spins))
+        });
+        if runs {
+            self.run_now(id.index);
         }
+        runs
     }
 
     /// How a collective is best given the caller's slices.

@@ -73,9 +73,9 @@ fn small_calls_that_are_hastened_end_in_order_without_a_turn() {
     let [first, second] = [(); 2].map(|()| start(group[0]).unwrap());
     assert_eq!(start(group[1]), None);
     let engine = world.engine(group[0].node);
-    engine.hasten(group[0].group, &second, 0);
+    assert!(!engine.hasten(group[0].group, &second, 0));
     let first = engine.outcome(first, None).unwrap_err();
-    engine.hasten(group[0].group, &first, 0);
+    assert!(engine.hasten(group[0].group, &first, 0));
     assert_eq!(engine.outcome(first, None).unwrap().error, None);
     // The end of the first has started the second.
     let nothing = Operands::Slices(&[], &mut []);

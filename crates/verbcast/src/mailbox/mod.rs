@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use verbcast_fabric::Bins;
 use verbcast_schedule::engine::{Label, Operands, Outcome, check_rank};
 
+use crate::progress::Spinning;
 use crate::terms::{Term, slots_bytes};
 use crate::{Buffer, Element, Error, Group, Handle, Rank};
 
@@ -166,6 +167,7 @@ impl<T: Element> Mailbox<T> {
         match self.group.start(&call, Operands::Buffers(&mut outgoing, &mut incoming), false) {
             Ok(ticket) => {
                 Handle::running(scope, *name, ticket.expect("an exchange is always queued"), finish)
+                    .of_collective(self.group.id, Spinning::Adaptive)
             }
             Err(error) => {
                 self.shelf.lock().failure = Some(Error::clone(&error));

@@ -26,9 +26,11 @@ const CROWDED_YIELD: Duration = Duration::from_micros(2);
 /// A yield counts as one more idle turn for each of these that it takes. Where hundreds of members
 /// share a core, they would otherwise spend it on yielding to each other.
 const YIELD_PER_TURN: Duration = Duration::from_micros(8);
-/// How often a collective looks at its link before it is queued: a few microseconds at
-/// most, and less while that keeps failing, as it does when members share cores.
+/// How often a collective looks at its link before it is queued: a few microseconds at most, and
+/// less while that keeps failing, as it does when members share cores. On SoftRoCE a look yields
+/// the core, and all take up to a millisecond and one more yield.
 const SPINS: [u32; 2] = [8, 256];
+const BRIEF_SPINS: u32 = 24;
 /// How long a future's poll goes on turning while nothing moves, which is about what it takes to
 /// sleep and be woken, and how long in all, which is what runtimes expect of a task.
 const LINGER: [Duration; 2] = [Duration::from_micros(8), Duration::from_micros(100)];
@@ -45,6 +47,8 @@ impl<F: FnMut(&mut Engine, Option<&Waker>) -> bool> Look for F {}
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Spinning {
     Never,
+    /// For a caller that has other things to do.
+    Brief,
     /// For less, while that keeps failing.
     Adaptive,
     /// It may take longer than any spin, so a stall says nothing.
@@ -112,27 +116,28 @@ impl Progress {
         result
     }
 
-    /// Like [`with`](Self::with), for a collective that may spin. `has_stalled` judges its result.
+    /// Like [`with`](Self::with), for a collective that may spin. `has_stalled` judges its result,
+    /// if it has spun.
     #[inline(always)]
     pub(crate) fn with_spins<T>(
         &self,
         spinning: Spinning,
         work: impl FnOnce(&mut Engine, u32) -> T,
-        has_stalled: impl FnOnce(&T) -> bool,
+        has_stalled: impl FnOnce(&T) -> Option<bool>,
     ) -> T {
         let mut core = self.core.lock();
         let spins = match spinning {
             Spinning::Adaptive => core.spins,
-            Spinning::Fixed if !self.flags.crowded.load(Relaxed) => SPINS[1],
-            _ => 0,
+            _ if spinning == Spinning::Never || self.flags.crowded.load(Relaxed) => 0,
+            Spinning::Brief => BRIEF_SPINS,
+            _ => SPINS[1],
         };
         let result = work(&mut core.engine, spins);
-        if spinning == Spinning::Adaptive {
-            core.spins = if has_stalled(&result) {
-                SPINS[0].max(spins / 2)
-            } else {
-                SPINS[1].min(spins + 4)
-            };
+        if spinning == Spinning::Adaptive
+            && let Some(has_stalled) = has_stalled(&result)
+        {
+            core.spins =
+                if has_stalled { SPINS[0].max(spins / 2) } else { SPINS[1].min(spins + 4) };
         }
         self.end_call(core);
         result

@@ -60,7 +60,7 @@ fn a_peer_with_no_common_version_is_told_so_and_remembered() {
         std::thread::yield_now();
     }
     let said = listener.refusals()[0].to_string();
-    assert!(said.ends_with("no common protocol version: this node speaks 5..=5, the peer 1..=1"));
+    assert!(said.ends_with("no common protocol version: this node speaks 6..=6, the peer 1..=1"));
 }
 
 /// The fabric that each end gets between two hosts, of which each may have a fake NIC. The

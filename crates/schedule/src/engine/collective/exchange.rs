@@ -1,9 +1,10 @@
 //! An exchange of boxes. Every member tells every other its box's label, and sends a small box
 //! along with that. The larger boxes then travel in one transfer, planned from the labels.
 
-use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, bytes_of, cast, pod_read_unaligned};
+use verbcast_fabric::Sink;
 
-use super::small::unexpected;
+use super::rings::{Rings, unexpected};
 use super::{BROADCAST, Call};
 use crate::engine::group::{Roster, Turn};
 use crate::engine::message::{Data, Fixed};
@@ -58,6 +59,7 @@ impl Exchange<'_> {
     pub(super) fn swap_labels(
         &mut self,
         next: &mut usize,
+        spins: u32,
         roster: &mut Roster,
         turn: &mut Turn<'_>,
     ) -> Result<bool, Error> {
@@ -66,6 +68,7 @@ impl Exchange<'_> {
             // All links are made at once.
             roster.others().try_for_each(|rank| roster.reach(rank, turn.peers).map(drop))?;
         }
+        let mut rings = Rings { roster, peers: turn.peers, spins };
         while *next < 2 * members - 1 {
             if turn.allowance == 0 {
                 turn.again = true;
@@ -74,10 +77,8 @@ impl Exchange<'_> {
             let sends = *next < members;
             let rank = if sends { me + 1 + *next } else { me + 2 * members - 1 - *next };
             let rank = Rank((rank % members) as u32);
-            let moved = match sends {
-                true => self.send(rank, roster, turn)?,
-                false => self.receive(rank, roster, turn)?,
-            };
+            let moved =
+                if sends { self.send(rank, &mut rings)? } else { self.receive(rank, &mut rings)? };
             let Some(bytes) = moved else {
                 return roster.await_member(rank, Some(self.sequence), turn.peers).map(|()| false);
             };
@@ -88,66 +89,41 @@ impl Exchange<'_> {
     }
 
     /// Returns the bytes sent, or `None` if it has to wait.
-    fn send(
-        &mut self,
-        to: Rank,
-        roster: &mut Roster,
-        turn: &mut Turn<'_>,
-    ) -> Result<Option<usize>, Error> {
-        let box_bytes = self.input.len() / roster.members.len();
+    fn send(&mut self, to: Rank, rings: &mut Rings<'_>) -> Result<Option<usize>, Error> {
+        let box_bytes = self.input.len() / rings.roster.members.len();
         let whole = &self.input[to.index() * box_bytes..][..box_bytes];
         let label = Label::of(whole);
         let [now, _] = label
             .parts(box_bytes)
             .ok_or_else(|| Error::Invalid("a label counts more than its box holds".into()))?;
-        let len = size_of::<Label>() + now;
-        if to == roster.rank {
+        let body = (cast::<_, [u8; size_of::<Label>()]>(label), whole[..now].into());
+        if to == rings.roster.rank {
             self.store(to, label, &whole[..now], box_bytes);
-            return Ok(Some(len));
-        }
-        if !(roster.reach(to, turn.peers)? && roster.members[to.index()].calls.spend(len)) {
+        } else if !rings.send(to, self.call, body, true)? {
             return Ok(None);
         }
-        let link = roster.sending(to, turn.peers).ok_or(Error::Left { rank: to })?;
-        let message = Data { call: self.call }.send(link, roster.channel, len);
-        message[..now].copy_from_slice(&whole[..now]);
-        label.put_on(message);
-        Ok(Some(len))
+        Ok(Some(size_of::<Label>() + now))
     }
 
     /// Returns the bytes received, or `None` if it has to wait.
-    fn receive(
-        &mut self,
-        from: Rank,
-        roster: &mut Roster,
-        turn: &mut Turn<'_>,
-    ) -> Result<Option<usize>, Error> {
-        let (me, box_bytes) = (roster.rank, self.input.len() / roster.members.len());
-        let lane = &mut roster.members[from.index()].calls;
-        let Some(message) = lane.front() else { return Ok(None) };
-        let parsed = Data::parse(message).and_then(|(data, body)| {
-            let bytes = &body[..body.len().checked_sub(size_of::<Label>())?];
-            let label = Label::of(body);
-            (data.call == self.call && label.parts(box_bytes)?[0] == bytes.len()).then_some((
-                label,
-                bytes,
-                body.len(),
-            ))
-        });
-        let (label, bytes, len) = parsed.ok_or_else(|| unexpected(message, self.call, me, from))?;
-        self.store(from, label, bytes, box_bytes);
-        lane.pop();
-        if let Some(credit) = lane.consumed(len)
-            && let Some(link) = roster.sending(from, turn.peers)
-        {
-            credit.send(link, roster.channel, 0);
-        }
-        Ok(Some(len))
+    fn receive(&mut self, from: Rank, rings: &mut Rings<'_>) -> Result<Option<usize>, Error> {
+        let (me, box_bytes) = (rings.roster.rank, self.input.len() / rings.roster.members.len());
+        rings.receive(from, |message| {
+            let parsed = Data::parse(message).and_then(|(data, body)| {
+                let (label, bytes) = body.split_at_checked(size_of::<Label>())?;
+                let label = Label::of(label);
+                (data.call == self.call && label.parts(box_bytes)?[0] == bytes.len())
+                    .then_some((label, bytes))
+            });
+            let (label, bytes) = parsed.ok_or_else(|| unexpected(message, self.call, me, from))?;
+            self.store(from, label, bytes, box_bytes);
+            Ok(size_of::<Label>() + bytes.len())
+        })
     }
 
     fn store(&mut self, from: Rank, label: Label, bytes: &[u8], box_bytes: usize) {
         let whole = &mut self.output[from.index() * box_bytes..][..box_bytes];
-        whole[..bytes.len()].copy_from_slice(bytes);
+        Sink::from(&mut whole[..bytes.len()]).copy_from(bytes.into());
         label.put_on(whole);
     }
 

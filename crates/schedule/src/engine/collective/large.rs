@@ -1,6 +1,6 @@
 //! Runs a large collective as a transfer, which the next call of its kind uses again.
 
-use super::{Call, Collective, shape, small};
+use super::{Call, Collective, rings, shape};
 use crate::engine::Error;
 use crate::engine::group::Roster;
 use crate::engine::message::{Fixed, Notice, Open, Stage};
@@ -64,7 +64,7 @@ pub(super) fn take_stashed(
         match (lane.front(), has_opened) {
             (Some(message), false) => match Open::parse(message) {
                 Some((open, _)) if open.call == *call => transfer.on_open(from, open)?,
-                _ => return Err(small::unexpected(message, *call, roster.rank, from)),
+                _ => return Err(rings::unexpected(message, *call, roster.rank, from)),
             },
             (message, _) => match (message.and_then(Notice::parse), message.and_then(Stage::parse))
             {

@@ -7,6 +7,7 @@ mod kind;
 mod lane;
 mod large;
 mod program;
+mod rings;
 mod small;
 
 use std::collections::VecDeque;
@@ -20,6 +21,7 @@ pub(super) use kind::BROADCAST;
 pub use kind::{Collective, Kernel, Kind, Method};
 pub(super) use lane::Lane;
 use large::Large;
+use rings::Rings;
 use small::{Attempt, Small};
 use verbcast_fabric::{Buffer, Loan};
 
@@ -66,6 +68,8 @@ pub(super) struct Collectives {
     queue: VecDeque<Queued>,
     small: Small,
     large: Large,
+    /// For the first call, in the next turn.
+    spins: u32,
 }
 
 /// The shape with one block for each share.
@@ -101,7 +105,7 @@ impl Collectives {
         if self.queue.is_empty() && collective.is_small(&roster.planner) {
             let (input, output) = operands.as_slices();
             let attempt = Attempt { sequence, call, collective, input, output, next: &mut next };
-            if self.small.run(attempt, spins, roster, peers)? {
+            if self.small.run(attempt, Rings { roster, peers, spins })? {
                 return Ok(None);
             }
         }
@@ -112,36 +116,12 @@ impl Collectives {
         Ok(Some(ticket))
     }
 
-    /// Runs the call of `ticket` on as [`start`](Self::start) does, if it is small and the first.
-    /// Returns whether that has ended it.
+    /// If `ticket` is the first call's, lets that spin in the next turn.
     #[inline]
-    pub(super) fn hasten(
-        &mut self,
-        ticket: usize,
-        spins: u32,
-        roster: &mut Roster,
-        peers: &mut Peers,
-        resources: &mut Resources,
-    ) -> Result<bool, Error> {
-        let Some(Queued {
-            sequence,
-            call,
-            collective,
-            state: State::Owned([input, output], next),
-            ..
-        }) = self
-            .queue
-            .front_mut()
-            .filter(|it| it.ticket == ticket && it.collective.is_small(&roster.planner))
-        else {
-            return Ok(false);
-        };
-        let attempt = Attempt { sequence: *sequence, call: *call, collective, input, output, next };
-        let finished = self.small.run(attempt, spins, roster, peers)?;
-        if finished {
-            self.finish_first(roster, resources);
-        }
-        Ok(finished)
+    pub(super) fn hasten(&mut self, ticket: usize, spins: u32) -> bool {
+        let is_first = self.queue.front().is_some_and(|first| first.ticket == ticket);
+        self.spins = if is_first { spins } else { 0 };
+        is_first
     }
 
     /// Queues a call of the engine's own.
@@ -180,6 +160,7 @@ impl Collectives {
         let slices = turn.slices;
         while let Some(first) = self.queue.front_mut() {
             let Queued { sequence, call, ref collective, ticket, borrows, ref mut state } = *first;
+            let spins = mem::take(&mut self.spins);
             let lend = |mut transfer: Box<Transfer>, buffers: &mut _, turn: &Turn<'_>| {
                 transfer.swap(buffers);
                 transfer.start(Key::collective(sequence), call, borrows, turn.resources);
@@ -193,7 +174,8 @@ impl Collectives {
                     }
                     let before = *next;
                     let attempt = Attempt { sequence, call, collective, input, output, next };
-                    let finished = self.small.run(attempt, 0, roster, turn.peers)?;
+                    let finished =
+                        self.small.run(attempt, Rings { roster, peers: turn.peers, spins })?;
                     if *next != before {
                         turn.allowance = turn.allowance.saturating_sub(collective.len);
                         turn.moved = true;
@@ -203,7 +185,7 @@ impl Collectives {
                 State::Owned(buffers, next) if collective.kind == Kind::Exchange => {
                     let [input, output] = buffers;
                     let mut exchange = Exchange { sequence, call, input, output };
-                    let swapped = exchange.swap_labels(next, roster, turn)?;
+                    let swapped = exchange.swap_labels(next, spins, roster, turn)?;
                     if swapped && let Some(job) = exchange.rest(roster) {
                         *state = lend(Transfer::new(job, roster), buffers, turn);
                         continue;

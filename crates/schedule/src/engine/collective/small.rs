@@ -5,13 +5,13 @@
 
 use std::ops::Range;
 
-use verbcast_fabric::{Link, Sink, Source, Stores};
+use verbcast_fabric::{Sink, Source, Stores};
 
 use super::program::{Combine, Instruction, Line, Local, Program};
+use super::rings::{Rings, unexpected};
 use super::{Call, Collective, Kernel, shape};
-use crate::engine::group::{Member, Roster};
-use crate::engine::message::{Credit, Data, Fixed, Open, head_of};
-use crate::engine::peers::Peers;
+use crate::engine::group::Roster;
+use crate::engine::message::{Data, Fixed};
 use crate::engine::{Error, SMALL_BYTES};
 use crate::plan::{Rank, from};
 
@@ -62,21 +62,14 @@ struct Run<'a> {
     /// Where in the vector the input and the output start, and the part at hand.
     starts: [usize; 2],
     part: Range<usize>,
-    /// How many more times to look at a link before giving up for now.
-    spins: u32,
 }
 
 impl Small {
     /// Returns whether the collective has ended.
     #[inline(always)]
-    pub(super) fn run(
-        &mut self,
-        attempt: Attempt<'_>,
-        spins: u32,
-        roster: &mut Roster,
-        peers: &mut Peers,
-    ) -> Result<bool, Error> {
+    pub(super) fn run(&mut self, attempt: Attempt<'_>, rings: Rings<'_>) -> Result<bool, Error> {
         let Attempt { sequence, call, collective, input, output, next } = attempt;
+        let roster = &*rings.roster;
         let len = collective.len;
         let serves = |it: &Compiled| it.shape_key == call.shape_key && it.lens.contains(&len);
         let known = self.programs.iter().rposition(serves);
@@ -97,12 +90,11 @@ impl Small {
             sinks,
             starts: [0; 2],
             part: 0..len,
-            spins,
             in_parts: false,
         };
         let is_whole = len <= SMALL_BYTES || len <= roster.planner.piece_bytes();
         if is_whole && collective.shares(roster.len()) == 1 {
-            return run.follow(program, next, roster, peers);
+            return run.follow(program, next, rings);
         }
         if fitted.replace(len) != Some(len) {
             let layout = collective.layout(roster.len());
@@ -112,7 +104,7 @@ impl Small {
         }
         (run.starts, run.in_parts) =
             (collective.extents_with(|| own.clone()).map(|extent| extent.start), true);
-        run.follow(program, next, roster, peers)
+        run.follow(program, next, rings)
     }
 
     #[cold]
@@ -142,8 +134,7 @@ impl<'a> Run<'a> {
         &mut self,
         program: &Program,
         next: &mut usize,
-        roster: &mut Roster,
-        peers: &mut Peers,
+        mut rings: Rings<'_>,
     ) -> Result<bool, Error> {
         while let Some(&Line { instruction, ref part, is_last }) = program.lines.get(*next) {
             if self.in_parts {
@@ -151,10 +142,17 @@ impl<'a> Run<'a> {
             }
             let stalled_on = match instruction {
                 Instruction::Send { from, to } => {
-                    (!self.send(from, to, is_last || !self.in_parts, roster, peers)?).then_some(to)
+                    let (body, is_last) = (([], self.source(from)), is_last || !self.in_parts);
+                    (!rings.send(to, self.call.apart(), body, is_last)?).then_some(to)
                 }
                 Instruction::Receive { from, then, to } => {
-                    (!self.receive(from, then, to, roster, peers)?).then_some(from)
+                    let ranks = [rings.roster.rank, from];
+                    let taken = rings.receive(
+                        from,
+                        #[inline(always)]
+                        |message| self.take(message, then, to, ranks),
+                    )?;
+                    taken.is_none().then_some(from)
                 }
                 Instruction::Local { from, then, to } => {
                     self.store(self.source(from), then, to)?;
@@ -162,7 +160,10 @@ impl<'a> Run<'a> {
                 }
             };
             if let Some(rank) = stalled_on {
-                return roster.await_member(rank, Some(self.sequence), peers).map(|()| false);
+                return rings
+                    .roster
+                    .await_member(rank, Some(self.sequence), rings.peers)
+                    .map(|()| false);
             }
             *next += 1;
         }
@@ -205,135 +206,20 @@ impl<'a> Run<'a> {
         Error::unless_folded((self.kernel)(&sources, &[sink], Stores::Cached))
     }
 
-    /// Polls `link` until `ready`, for as long as the spins last.
-    #[inline(always)]
-    fn spin(&mut self, link: &mut Link, ready: impl Fn(&mut Link) -> bool) {
-        while !ready(link) && self.spins > 0 {
-            self.spins = link.pause(self.spins);
-        }
-    }
-
-    #[inline(always)]
-    fn send(
-        &mut self,
-        from: Local,
-        to: Rank,
-        is_last: bool,
-        roster: &mut Roster,
-        peers: &mut Peers,
-    ) -> Result<bool, Error> {
-        let (block, reached) = (self.source(from), roster.reach(to, peers)?);
-        let member = &mut roster.members[to.index()];
-        let Some(link) = peers.link_mut(member.peer).filter(|_| reached) else { return Ok(false) };
-        if Data::BYTES + block.len() > link.max_message() {
-            return Err(unmapped(to));
-        }
-        while !member.calls.spend(block.len()) {
-            // The credit may be for earlier pieces.
-            link.flush();
-            self.spin(link, |link| link.has_arrivals());
-            if !take_credit(member, to, link)? {
-                return Ok(false);
-            }
-        }
-        if link.has_backlog() {
-            // The receiver is far behind, so waiting would not pay: messages batch in the backlog.
-            link.poll();
-        } else {
-            self.spin(link, |link| link.can_reserve(Data::BYTES + block.len()));
-        }
-        let (data, channel) = (Data { call: self.call }, roster.channel);
-        link.send_parts(
-            Data::BYTES,
-            #[inline(always)]
-            move |header| data.write(channel, header),
-            block,
-        );
-        if is_last {
-            link.flush();
-        }
-        Ok(true)
-    }
-
-    #[inline(always)]
-    fn receive(
-        &mut self,
-        from: Rank,
-        then: Combine,
-        to: Local,
-        roster: &mut Roster,
-        peers: &mut Peers,
-    ) -> Result<bool, Error> {
-        let member = &mut roster.members[from.index()];
-        if let Some(message) = member.calls.front() {
-            self.take(message, then, to, roster.rank, from)?;
-            member.calls.pop();
-        } else {
-            let Some((channel, link)) = member.channel.zip(peers.link_mut(member.peer)) else {
-                return Ok(false);
-            };
-            loop {
-                self.spin(link, |link| link.has_arrivals());
-                let Some(message) = link.peek() else { return Ok(false) };
-                if head_of(message) == Some(Data::head(channel)) {
-                    break self.take(message, then, to, roster.rank, from)?;
-                } else if !take_credit(member, from, link)? {
-                    // Anything else in the ring is for the engine's next turn.
-                    return Ok(false);
-                }
-            }
-            link.consume();
-        }
-        if let Some(credit) = member.calls.consumed(self.part.len())
-            && let Some(link) = roster.sending(from, peers)
-        {
-            credit.send(link, roster.channel, 0);
-            link.flush();
-        }
-        Ok(true)
-    }
-
+    /// Returns the length of the message's block.
     #[inline(always)]
     fn take(
         &self,
         message: &[u8],
         then: Combine,
         to: Local,
-        me: Rank,
-        from: Rank,
-    ) -> Result<(), Error> {
+        [me, from]: [Rank; 2],
+    ) -> Result<usize, Error> {
         match Data::parse(message) {
             Some((data, block)) if data.call == self.call && block.len() == self.part.len() => {
-                self.store(block.into(), then, to)
+                self.store(block.into(), then, to).map(|()| block.len())
             }
             _ => Err(unexpected(message, self.call.apart(), me, from)),
         }
     }
-}
-
-/// Takes the member's credit, if that is next in the ring.
-#[inline(never)]
-fn take_credit(member: &mut Member, from: Rank, link: &mut Link) -> Result<bool, Error> {
-    let head = member.channel.map(Credit::head);
-    let Some((credit, _)) = link.peek().filter(|it| head_of(it) == head).and_then(Credit::parse)
-    else {
-        return Ok(false);
-    };
-    link.consume();
-    member.calls.take_credit(from, credit).map(|()| true)
-}
-
-/// The group was made on links that map, so this one leads to another process.
-#[cold]
-fn unmapped(rank: Rank) -> Error {
-    Error::Unreachable { rank, reason: "the node at its address no longer shares memory".into() }
-}
-
-/// Why a message of a collective is not what `call` needs next from its sender.
-#[cold]
-pub(super) fn unexpected(message: &[u8], call: Call, me: Rank, from: Rank) -> Error {
-    let theirs = Data::parse(message).map(|(data, _)| data.call);
-    let theirs = theirs.or_else(|| Open::parse(message).map(|(open, _)| open.call));
-    let mismatch = theirs.and_then(|theirs| call.agree(&theirs, me, from).err());
-    mismatch.unwrap_or_else(|| Error::protocol(from, "a message does not fit its call"))
 }
