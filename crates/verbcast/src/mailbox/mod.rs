@@ -167,7 +167,7 @@ impl<T: Element> Mailbox<T> {
         match self.group.start(&call, Operands::Buffers(&mut outgoing, &mut incoming), false) {
             Ok(ticket) => {
                 Handle::running(scope, *name, ticket.expect("an exchange is always queued"), finish)
-                    .of_collective(self.group.id, Spinning::Adaptive)
+                    .of_collective(self.group.id, Spinning::Fixed)
             }
             Err(error) => {
                 self.shelf.lock().failure = Some(Error::clone(&error));
