@@ -168,10 +168,13 @@ int main(int argc, char **argv) {
     double target = atof(argv[2]) / (BATCHES + 1), seconds, times[BATCHES];
     long count = 1;
     batch(bytes, 1);
-    while ((seconds = batch(bytes, count)) < target / 4) count *= 4;
-    count = count * target / seconds + 1;
-    for (int index = 0; index < BATCHES; index++) times[index] = batch(bytes, count) / count;
-    qsort(times, BATCHES, sizeof *times, ascending);
+    // After a trial that stalled, the batches are too short.
+    do {
+        while ((seconds = batch(bytes, count)) < target / 4) count *= 4;
+        count = count * target / seconds + 1;
+        for (int index = 0; index < BATCHES; index++) times[index] = batch(bytes, count) / count;
+        qsort(times, BATCHES, sizeof *times, ascending);
+    } while (times[BATCHES / 2] * count < target / 4);
     if (rank == 0) {
         printf("%zu %.4f\n", bytes, times[BATCHES / 2] * 1e6);
         waitpid(child, NULL, 0);

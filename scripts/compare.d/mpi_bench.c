@@ -189,14 +189,23 @@ static void measure(size_t bytes, double seconds) {
     batch(&work, 1, &wrong);
     double most = one_at_a_time ? LONG_BATCH : INFINITY;
     Batch trial = batch(&work, 1, &wrong);
-    while (trial.wall < seconds / (4 * (BATCHES + 1)) && trial.count < most)
-        trial = batch(&work, fmin(most, 4 * trial.count), &wrong);
-    double fit = seconds * trial.count / trial.wall, times[BATCHES];
-    int batches = fit / (BATCHES + 1) >= SHORT_BATCH ? BATCHES : FEW_BATCHES, timed = 0;
-    double least = one_at_a_time ? 1 : fmax(1, fmin(fit, SHORT_BATCH));
-    uint64_t count = fmin(most, fmax(least, fit / (batches + 1)));
-    if (trial.count == count) times[timed++] = trial.each;
-    while (timed < batches) times[timed++] = batch(&work, count, &wrong).each;
+    double short_wall = seconds / (4 * (BATCHES + 1)), times[BATCHES];
+    int batches, too_short;
+    do {
+        while (trial.wall < short_wall && trial.count < most)
+            trial = batch(&work, fmin(most, 4 * trial.count), &wrong);
+        double fit = seconds * trial.count / trial.wall;
+        batches = fit / (BATCHES + 1) >= SHORT_BATCH ? BATCHES : FEW_BATCHES;
+        double least = one_at_a_time ? 1 : fmax(1, fmin(fit, SHORT_BATCH));
+        uint64_t count = fmin(most, fmax(least, fit / (batches + 1)));
+        too_short = 0;
+        for (int timed = 0; timed < batches; timed++) {
+            if (timed || trial.count != count) trial = batch(&work, count, &wrong);
+            times[timed] = trial.each;
+            too_short += trial.wall < short_wall && count < most;
+        }
+        // After a trial that stalled, the batches are so short that their barriers would be timed.
+    } while (too_short > batches / 2);
     qsort(times, batches, sizeof *times, ascending);
     if (rank == 0) {
         printf("{\"bytes\": %zu, \"time_us\": %.6f, \"verified\": %s}\n", bytes,

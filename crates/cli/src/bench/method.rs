@@ -153,7 +153,10 @@ pub fn measure<T: Team>(
             .inspect(|index| progress.step("batch", index + 1, FEW_BATCHES.min(iters)))
             .map(|index| usual((iters - index).div_ceil(FEW_BATCHES)))
             .collect::<Result<Vec<_>>>()?,
-        None => for_seconds(work, progress, usual)?,
+        None => {
+            let step = |number, of| progress.step("batch", number, of);
+            for_seconds(work.seconds.as_secs_f64(), work.one_at_a_time, step, usual)?
+        }
     };
     timed.sort_by(|a, b| a.seconds().total_cmp(&b.seconds()));
     let mut times = Vec::from_iter(timed.iter().flat_map(Batch::times));
@@ -186,25 +189,34 @@ fn singly(usual: &Batch, mut batch: impl FnMut(u64) -> Result<Batch>) -> Result<
 
 /// Finds how many operations fill a batch, and times such batches.
 fn for_seconds(
-    work: &Work,
-    progress: &Progress,
+    seconds: f64,
+    one_at_a_time: bool,
+    step: impl Fn(u64, u64),
     mut batch: impl FnMut(u64) -> Result<Batch>,
 ) -> Result<Vec<Batch>> {
-    let seconds = work.seconds.as_secs_f64();
-    let most = if work.one_at_a_time { LONG_BATCH } else { u64::MAX };
+    let most = if one_at_a_time { LONG_BATCH } else { u64::MAX };
+    let is_short =
+        |it: &Batch| it.spent.wall < seconds / (4 * (BATCHES + 1)) as f64 && it.count < most;
     let mut trial = batch(1)?;
-    while trial.spent.wall < seconds / (4 * (BATCHES + 1)) as f64 && trial.count < most {
-        trial = batch(most.min(4 * trial.count))?;
+    loop {
+        while is_short(&trial) {
+            trial = batch(most.min(4 * trial.count))?;
+        }
+        let fit = seconds * trial.count as f64 / trial.spent.wall;
+        let (batches, count) = layout(fit, one_at_a_time);
+        let count = count.min(most);
+        let mut timed = if trial.count == count { vec![trial] } else { Vec::new() };
+        while (timed.len() as u64) < batches {
+            step(timed.len() as u64 + 1, batches);
+            timed.push(batch(count)?);
+        }
+        // After a trial that stalled, the batches are so short that their barriers would be timed.
+        timed.sort_by(|a, b| a.spent.wall.total_cmp(&b.spent.wall));
+        if !is_short(&timed[timed.len() / 2]) {
+            return Ok(timed);
+        }
+        trial = timed.swap_remove(timed.len() / 2);
     }
-    let fit = seconds * trial.count as f64 / trial.spent.wall;
-    let (batches, count) = layout(fit, work.one_at_a_time);
-    let count = count.min(most);
-    let mut timed = if trial.count == count { vec![trial] } else { Vec::new() };
-    while (timed.len() as u64) < batches {
-        progress.step("batch", timed.len() as u64 + 1, batches);
-        timed.push(batch(count)?);
-    }
-    Ok(timed)
 }
 
 /// How many batches of how many operations, if `fit` operations take all of the time.
@@ -225,6 +237,25 @@ mod tests {
         let layouts = [0.0, 0.5, 2.9, 3.0, 23.0, 24.0, 8000.0].map(|fit| layout(fit, false));
         assert_eq!(layouts, [(5, 1), (5, 1), (5, 2), (5, 3), (5, 3), (7, 3), (7, 1000)]);
         assert_eq!([0.5, 3.0, 12.0].map(|fit| layout(fit, true)), [(5, 1), (5, 1), (5, 2)]);
+    }
+
+    #[test]
+    fn a_stall_in_any_one_batch_does_not_change_the_result() {
+        for stalled in 1..20 {
+            let mut number = 0;
+            let batch = |count| {
+                number += 1;
+                let wall = count as f64 * 1e-6 + 1e-4 + f64::from(number == stalled);
+                Ok(Batch {
+                    count,
+                    spent: Spent { wall, cpu: 0.0 },
+                    alone: Vec::new(),
+                    verified: true,
+                })
+            };
+            let timed = for_seconds(1.0, false, |_, _| {}, batch).unwrap();
+            assert!((1e-6..1.01e-6).contains(&timed[timed.len() / 2].seconds()), "{stalled}");
+        }
     }
 
     #[test]
