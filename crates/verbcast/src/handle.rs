@@ -194,15 +194,15 @@ impl<T> Handle<T> {
             State::Running { scope, ticket, .. } => {
                 let mut found = None;
                 // A first turn would copy the messages that the collective can read in place.
-                if let Some((id, spinning)) = self.collective {
+                if let Some((id, spinning)) = self.collective
+                    && let Some(spinning) = patience.allows(spinning)
+                {
                     let hasten = |engine: &mut Engine, spins| {
                         let has_spun = engine.hasten(id, ticket.as_ref()?, spins);
                         found = take_outcome(engine, ticket, None);
                         has_spun.then_some(found.is_none())
                     };
-                    scope
-                        .progress
-                        .with_spins(patience.allows(spinning), hasten, |stalled| *stalled);
+                    scope.progress.with_spins(spinning, hasten, |stalled| *stalled);
                 }
                 if found.is_none() {
                     patience.spend(scope, |engine, waker| {
@@ -251,12 +251,14 @@ impl<T> Handle<T> {
 }
 
 impl Patience<'_> {
+    /// How a collective is hastened. Listening follows a poll, which has just done that.
     #[inline]
-    fn allows(&self, spinning: Spinning) -> Spinning {
+    fn allows(&self, spinning: Spinning) -> Option<Spinning> {
         match self {
-            Self::OneTurn | Self::Listen(_) => Spinning::Never,
-            Self::Briefly | Self::Until(Some(_)) => Spinning::Brief,
-            Self::Until(None) => spinning,
+            Self::Listen(_) => None,
+            Self::OneTurn => Some(Spinning::Never),
+            Self::Briefly | Self::Until(Some(_)) => Some(Spinning::Brief),
+            Self::Until(None) => Some(spinning),
         }
     }
 

@@ -127,10 +127,11 @@ impl Progress {
     ) -> T {
         let mut core = self.core.lock();
         let spins = match spinning {
+            Spinning::Never => 0,
             Spinning::Adaptive => core.spins,
-            _ if spinning == Spinning::Never || self.flags.crowded.load(Relaxed) => 0,
+            Spinning::Brief | Spinning::Fixed if self.flags.crowded.load(Relaxed) => 0,
             Spinning::Brief => BRIEF_SPINS,
-            _ => SPINS[1],
+            Spinning::Fixed => SPINS[1],
         };
         let result = work(&mut core.engine, spins);
         if spinning == Spinning::Adaptive
