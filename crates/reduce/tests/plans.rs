@@ -112,7 +112,7 @@ fn where_the_machine_chooses_the_plan_both_fold_all_inputs_at_once_in_rank_order
         }
     }
     let in_memory = 7 + 4 + 2 + 2 * (15 + 8 + 4);
-    assert_eq!(cases, in_memory + 2 * (in_memory + 1 + 2 * 3) + 4 * 3);
+    assert_eq!(cases, (in_memory + 3) + 2 * (in_memory + 1 + 2 * 3) + 4 * 3);
 }
 
 #[test]

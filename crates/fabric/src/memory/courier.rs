@@ -7,7 +7,7 @@
 use std::mem;
 use std::time::Instant;
 
-use super::{Caches, Stores};
+use super::Stores;
 use crate::Speed;
 
 /// The runs of a trial with each kind. The faster counts, as the first meets what the other left.
@@ -21,9 +21,7 @@ const BYTE_S: f64 = Speed::MEMORY.byte_s;
 /// What it costs a reader who is waiting for it: the time in which one core loads it from memory.
 const AWAITED_S: f64 = 0.1e-9;
 /// Where streaming saves this much on a byte, memory is nearer than the other core.
-const FAR_S: f64 = 1.5 * AWAITED_S;
-/// Where copies [overwrite](Caches::overwrites), going round a far reader's lines pays much sooner.
-const OVERWRITING_FAR_S: f64 = 2.0 * BYTE_S;
+const FAR_S: f64 = 0.5 * BYTE_S;
 
 /// Where a reader is that holds on to the lines, so that it pays to stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +45,6 @@ pub struct Courier {
     least: [f64; 2],
     /// That of streaming when it last lost. It hardly depends on where the cores are.
     streamed_s: f64,
-    far_s: f64,
 }
 
 /// The sums of a run.
@@ -69,7 +66,6 @@ impl Default for Courier {
             spent: Spent::default(),
             least,
             streamed_s: 0.0,
-            far_s: if Caches::overwrites(usize::MAX) { OVERWRITING_FAR_S } else { FAR_S },
         }
     }
 }
@@ -154,8 +150,7 @@ impl Courier {
         if (cached_s + streamed_s).is_infinite() {
             return (self.distance, self.rest) = (None, REST[0]);
         }
-        let distance =
-            if cached_s - streamed_s > self.far_s { Distance::Far } else { Distance::Near };
+        let distance = if cached_s - streamed_s > FAR_S { Distance::Far } else { Distance::Near };
         let distance = (streamed_s < cached_s).then_some(distance);
         let is_confirmed = distance.is_some() && distance == self.distance;
         self.rest = if is_confirmed { REST[1].min(4 * self.rest) } else { REST[0] };
@@ -194,11 +189,11 @@ mod tests {
 
     #[test]
     fn a_reader_that_moves_away_is_noticed_within_one_short_rest() {
-        let mut courier = Courier { far_s: FAR_S, ..Courier::default() };
-        for (cached, distance) in [(0.12, Distance::Near), (0.4, Distance::Far)] {
+        let mut courier = Courier::default();
+        for (cached, distance) in [(0.11, Distance::Near), (0.15, Distance::Far)] {
             streamed(&mut courier, 1000, || [0.08, 0.07]);
             assert_eq!(courier.distance, None);
-            streamed(&mut courier, (REST[0] + 4 * SAMPLES) as usize, || [cached + 0.05, 0.03]);
+            streamed(&mut courier, (REST[0] + 4 * SAMPLES) as usize, || [cached, 0.07]);
             assert_eq!(courier.distance, Some(distance));
         }
     }

@@ -17,7 +17,7 @@ use verbcast_fabric::{Caches, Sink, Source, Stores};
 use crate::{Element, Operator, Or};
 
 const LINE_BYTES: usize = size_of::<Line>();
-/// How far ahead a fold from memory asks for lines. The processor's own guesses stop at each page.
+/// How far ahead a fold asks for lines. The processor's own guesses stop at each page.
 const AHEAD_BYTES: usize = 2048;
 
 /// The [`Kernel`](verbcast_schedule::engine::Kernel) of `O` on `T`. Views need no alignment.
@@ -139,16 +139,21 @@ unsafe fn fold_elements<T: Element, O: Operator<T>>(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        sweep(sources, split(sinks), range, false, O::apply, |to, it, _| {
-            to.cast::<T>().write_unaligned(it)
-        })
+        sweep(
+            sources,
+            split(sinks),
+            range,
+            |_| (),
+            O::apply,
+            |to, it, _| to.cast::<T>().write_unaligned(it),
+        )
     }
 }
 
 /// The loop that is compiled for each instruction set.
 ///
 /// # Safety
-/// `range` is whole lines, and lies within every view. Those are aligned in every sink that
+/// `range` is one whole line or more, and lies within every view. Those are aligned in every sink that
 /// streams, and a fence follows.
 #[inline(always)]
 unsafe fn fold_lines<T: Element, O: Operator<T>>(
@@ -158,6 +163,8 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
     range: Range<usize>,
     stores: Stores,
 ) {
+    let (last_sink, last_line) = (sinks[sinks.len() - 1], range.end - LINE_BYTES);
+    let inputs = [sources[0], sources[1]];
     // A macro, because only a closure that is an argument can be told to inline.
     macro_rules! sweep_lines {
         ($sources:expr, $sinks:expr) => {
@@ -165,7 +172,21 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
                 $sources,
                 $sinks,
                 range,
-                stores == Stores::Streaming,
+                #[inline(always)]
+                |at| match stores {
+                    // A peer's sink is last, and stores take its lines only one by one. Those past
+                    // the end may be in the peer's use.
+                    Stores::Cached => Caches::prefetch(
+                        last_sink.as_ptr().wrapping_add(last_line.min(at + AHEAD_BYTES)),
+                        true,
+                    ),
+                    Stores::Streaming => {
+                        for input in inputs {
+                            Caches::prefetch(input.as_ptr().wrapping_add(at + AHEAD_BYTES), false)
+                        }
+                    }
+                    Stores::Mixed => {}
+                },
                 #[inline(always)]
                 |left, right| O::apply_lines(left, right, isa),
                 #[inline(always)]
@@ -205,7 +226,7 @@ unsafe fn sweep<'a, U: bytemuck::Pod>(
     sources: &[Source<'_>],
     (sink, more_sinks): (Sink<'a>, impl IntoIterator<Item = Sink<'a>> + Clone),
     range: Range<usize>,
-    is_from_memory: bool,
+    look_ahead: impl Fn(usize),
     apply: impl Fn(U, U) -> U,
     store: impl Fn(*mut u8, U, bool),
 ) {
@@ -217,10 +238,7 @@ unsafe fn sweep<'a, U: bytemuck::Pod>(
         // SAFETY: the unit lies within the view, and any bytes are a `U`.
         let load =
             |source: Source<'_>| unsafe { source.as_ptr().add(at).cast::<U>().read_unaligned() };
-        if is_from_memory {
-            Caches::prefetch(first.as_ptr().wrapping_add(at + AHEAD_BYTES), false);
-            Caches::prefetch(second.as_ptr().wrapping_add(at + AHEAD_BYTES), false);
-        }
+        look_ahead(at);
         let mut value = apply(load(first), load(second));
         for &source in more_sources {
             black_box(());

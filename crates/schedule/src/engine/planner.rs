@@ -8,9 +8,9 @@ use super::peers::Peers;
 use super::{Kind, OwnPlan, SMALL_BYTES, Settings, Tuning};
 use crate::plan::{Choice, Cost, Hosts, Plan, Schedule, Shape, doublings, overlay};
 
-/// The longest small collective among members that map each other's memory, and among others.
-const SMALL_IN_MEMORY_BYTES: usize = 32 << 10;
-const SMALL_ON_WIRES_BYTES: usize = 64 << 10;
+/// The longest small collective, and its longest message among members that map each other's memory.
+const LONGEST_SMALL_BYTES: usize = 64 << 10;
+const MAPPED_PIECE_BYTES: usize = 32 << 10;
 /// One member may have to send it to all others, and these copies may have so much in all. Where
 /// it may also have to fold all of their vectors, it is half as much.
 const SMALL_COPIES_BYTES: usize = 128 << 10;
@@ -54,19 +54,21 @@ impl Planner {
         }
         let copies = (1 + usize::from(kind == Kind::Allreduce)) * (members as usize - 1);
         if self.is_in_memory() {
-            return (SMALL_COPIES_BYTES / copies.max(1)).clamp(SMALL_BYTES, SMALL_IN_MEMORY_BYTES);
+            let in_shares = matches!(kind, Kind::ReduceScatter | Kind::Allgather);
+            let most = if in_shares { LONGEST_SMALL_BYTES } else { MAPPED_PIECE_BYTES };
+            return (SMALL_COPIES_BYTES / copies.max(1)).clamp(SMALL_BYTES, most);
         }
         let Cost { block_s, byte_s, hop_s, .. } = self.cost;
         let spared_s = HANDSHAKE_HOPS * (block_s + hop_s);
         let bytes = SMALL_COPIES_BYTES.min((spared_s / (byte_s + RINGS_BYTE_S)) as usize);
         let copies = if is_broadcast { doublings(members) as usize } else { copies };
-        (bytes / copies.max(1)).clamp(SMALL_BYTES, SMALL_ON_WIRES_BYTES)
+        (bytes / copies.max(1)).clamp(SMALL_BYTES, LONGEST_SMALL_BYTES)
     }
 
     /// The most of a small collective that one message may have.
     #[inline]
     pub(super) fn piece_bytes(&self) -> usize {
-        if self.is_in_memory() { SMALL_IN_MEMORY_BYTES } else { SMALL_BYTES }
+        if self.is_in_memory() { MAPPED_PIECE_BYTES } else { SMALL_BYTES }
     }
 
     /// How `len` bytes are broadcast or multicast in blocks.
@@ -181,6 +183,18 @@ mod tests {
         let planner =
             Planner { tuning: Tuning::default(), hosts: Hosts::new(hosts), cost, own: Vec::new() };
         [Kind::Broadcast, Kind::Reduce, Kind::Allreduce].map(|it| planner.longest_small(it) >> 10)
+    }
+
+    #[test]
+    fn in_memory_a_call_that_sends_only_shares_is_small_for_longer() {
+        let longest = |members| {
+            let (hosts, cost) =
+                (Hosts::new(vec![0; members]), Cost { fetched: true, ..Cost::default() });
+            let planner = Planner { tuning: Tuning::default(), hosts, cost, own: Vec::new() };
+            [Kind::Reduce, Kind::ReduceScatter, Kind::Allgather]
+                .map(|it| planner.longest_small(it) >> 10)
+        };
+        assert_eq!([2, 4, 9].map(longest), [[32, 64, 64], [32, 42, 42], [16; 3]]);
     }
 
     #[test]

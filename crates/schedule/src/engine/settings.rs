@@ -8,8 +8,8 @@ use verbcast_fabric::Distance;
 use super::Error;
 use crate::plan::Schedule;
 
-/// Payloads up to this long go through the rings, whole and without a handshake. Within a host,
-/// collectives of up to 32 KiB may too.
+/// Payloads up to this long go through the rings, whole and without a handshake. Some
+/// collectives of up to 64 KiB do too.
 pub const SMALL_BYTES: usize = 8192;
 /// The longest header of a message.
 pub const MAX_HEADER_BYTES: usize = 256;

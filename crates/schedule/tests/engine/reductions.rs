@@ -11,7 +11,7 @@ use crate::seeds::for_seeds;
 use crate::world::World;
 
 /// Nodes lie on up to five hosts, so the last count makes a ring.
-const COUNTS: [usize; 7] = [0, 3, 2048, 2049, 4099, 30_011, 5 * 32_768 + 7];
+const COUNTS: [usize; 8] = [0, 3, 2048, 2049, 4099, 16_383, 30_011, 5 * 32_768 + 7];
 
 fn input(member: usize, count: usize) -> Vec<u32> {
     (0..count as u32).map(|at| (at + 1).wrapping_mul(0x9e37_79b9) >> member).collect()

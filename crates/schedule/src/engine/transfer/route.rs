@@ -119,7 +119,9 @@ impl Transfer {
             (self.handing.detour, || edge.tray(self.bytes.len(), step.sources.len() > 1, link));
         // Several peers share one parcel, where each would need a tray of its own.
         let result_tray = || {
-            let is_copied = detour.is_some() || self.borrows || fetches_all;
+            // A far peer reads a copy sooner from memory, in its own output, than from a tray.
+            let is_streamed = detour == Some(Distance::Far) && step.sources.len() == 1;
+            let is_copied = (detour.is_some() && !is_streamed) || self.borrows || fetches_all;
             (is_copied && peers_in(&step.sinks).nth(1).is_none()).then(tray)?
         };
         Some(match (&step.sources[..], step.sends_result()) {
