@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
 use verbcast_schedule::engine::{Engine, TICK};
 
 use super::{Progress, yield_core};
@@ -15,6 +16,8 @@ use crate::waking;
 const TURNS_TO_SLEEP: u32 = 50;
 /// How long it stands by before it looks whether callers are still about.
 const STANDBY: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(4)];
+/// On a slow machine it stands by for longer: so many times what sleeping and waking take of a core.
+const STANDBY_WAKES: u32 = 300;
 /// It starts again from this when a link begins to hold messages back, so the last of a burst wait
 /// for about as long as the burst has lasted.
 const BURST_STANDBY: Duration = Duration::from_micros(50);
@@ -35,6 +38,18 @@ impl Progress {
         moved
     }
 
+    /// Sleeps for the `standby`, or `until_tick`. Returns the next standby.
+    fn stand_by(&self, standby: Duration, until_tick: Duration) -> Duration {
+        let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let before = used();
+        thread::park_timeout(standby.min(until_tick));
+        if self.endpoint.take_new_burst() {
+            thread::park_timeout(BURST_STANDBY);
+            return 2 * BURST_STANDBY;
+        }
+        lengthen(standby, used().saturating_sub(before))
+    }
+
     /// The background thread.
     pub(crate) fn run(&self) {
         self.background.get_or_init(thread::current);
@@ -48,14 +63,10 @@ impl Progress {
                 self.flags.called.swap(false, Relaxed) && !self.flags.has_transfers.load(Relaxed);
             let attended = self.flags.driven.swap(false, Relaxed) || called;
             let stands_by = attended && !(closing || self.flags.relied_on.load(Relaxed));
-            if stands_by {
-                thread::park_timeout(standby);
-                if self.endpoint.take_new_burst() {
-                    standby = BURST_STANDBY;
-                    thread::park_timeout(standby);
-                }
-            }
-            standby = if stands_by { STANDBY[1].min(2 * standby) } else { STANDBY[0] };
+            standby = match stands_by {
+                true => self.stand_by(standby, next_tick.saturating_sub(start.elapsed())),
+                false => STANDBY[0],
+            };
             if !std::mem::take(&mut has_woken) || stands_by {
                 self.endpoint.wait(Duration::ZERO);
             }
@@ -94,5 +105,25 @@ impl Progress {
                 yield_core(&mut idle);
             }
         }
+    }
+}
+
+/// The standby after one whose sleeping and waking took `wake` of a core.
+fn lengthen(standby: Duration, wake: Duration) -> Duration {
+    (STANDBY_WAKES * wake).clamp(STANDBY[1], TICK).min(2 * standby)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_standby_outgrows_its_usual_limit_only_while_waking_is_slow() {
+        let after = |wakes_us: &[u64]| {
+            let wakes = wakes_us.iter().copied().map(Duration::from_micros);
+            wakes.fold(STANDBY[0], lengthen).as_millis()
+        };
+        assert_eq!([after(&[7; 20]), after(&[100; 20]), after(&[900; 20])], [4, 30, 50]);
+        assert_eq!([after(&[7, 7, 7, 900]), after(&[7, 7, 7, 900, 7])], [8, 4]);
     }
 }

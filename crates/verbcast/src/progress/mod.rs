@@ -128,6 +128,8 @@ impl Progress {
         let mut core = self.core.lock();
         let spins = match spinning {
             Spinning::Never => 0,
+            // These looks yield, so they keep nobody from a core.
+            Spinning::Adaptive if self.flags.needs_cores.load(Relaxed) => SPINS[1],
             Spinning::Adaptive => core.spins,
             Spinning::Brief | Spinning::Fixed if self.flags.crowded.load(Relaxed) => 0,
             Spinning::Brief => BRIEF_SPINS,
