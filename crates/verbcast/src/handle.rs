@@ -13,10 +13,10 @@ use verbcast_schedule::engine::{
 };
 
 use crate::node::Scope;
-use crate::progress::{Look, Spinning};
+use crate::progress::{Patience, Spinning};
 use crate::trace::{self, Started};
 use crate::waking::Task;
-use crate::{Error, GroupName, Timeout};
+use crate::{Error, Failure, GroupName, Timeout};
 
 /// An operation in progress, which can be polled, waited on, or awaited under any runtime.
 ///
@@ -29,21 +29,6 @@ pub struct Handle<T> {
     task: Option<Task>,
     /// If it is a collective: its group, and how a caller that blocks may spin.
     collective: Option<(GroupId, Spinning)>,
-}
-
-/// Why the operation of a [`Handle`] failed, with what it can hand back.
-#[non_exhaustive]
-pub struct Failure<T> {
-    /// What went wrong.
-    pub error: Error,
-    /// The group that it went wrong in.
-    pub group: GroupName,
-    /// The buffers that the operation took. Their contents are unspecified, unless the call was
-    /// refused. They are absent if a stalled peer on this host could still touch them.
-    pub buffers: Option<T>,
-    /// For a send: whether the group had taken the message on, so that [`shrink`](crate::Group::shrink)
-    /// or [`rejoin`](crate::Group::rejoin) finishes it. Otherwise none of it was sent.
-    pub resumable: bool,
 }
 
 /// Turns an outcome into the operation's value, if it has what that takes.
@@ -66,14 +51,6 @@ enum State<T> {
         wrap: fn(Delivery, &Arc<Scope>) -> T,
     },
     Over,
-}
-
-/// How long to wait.
-enum Patience<'a> {
-    OneTurn,
-    Briefly,
-    Listen(&'a Waker),
-    Until(Option<Instant>),
 }
 
 impl<T> Handle<T> {
@@ -205,7 +182,7 @@ impl<T> Handle<T> {
                     scope.progress.with_spins(spinning, hasten, |stalled| *stalled);
                 }
                 if found.is_none() {
-                    patience.spend(scope, |engine, waker| {
+                    patience.spend(&scope.progress, |engine, waker| {
                         if let Some(pending) = ticket {
                             assist(engine, pending);
                             found = take_outcome(engine, ticket, waker);
@@ -217,7 +194,7 @@ impl<T> Handle<T> {
             }
             State::Receiving { scope, inbox, offers, listener, wrap } => {
                 let mut found = None;
-                patience.spend(scope, |engine, waker| {
+                patience.spend(&scope.progress, |engine, waker| {
                     found = look_for_delivery(engine, *inbox, *offers, listener, waker);
                     found.is_some()
                 });
@@ -246,29 +223,6 @@ impl<T> Handle<T> {
             (None, Some(value)) => Ok(value),
             (Some(error), buffers) => Err(Failure { error, group, buffers, resumable }),
             (None, None) => unreachable!("an operation that succeeds hands its buffers back"),
-        }
-    }
-}
-
-impl Patience<'_> {
-    /// How a collective is hastened. Listening follows a poll, which has just done that.
-    #[inline]
-    fn allows(&self, spinning: Spinning) -> Option<Spinning> {
-        match self {
-            Self::Listen(_) => None,
-            Self::OneTurn => Some(Spinning::Never),
-            Self::Briefly | Self::Until(Some(_)) => Some(Spinning::Brief),
-            Self::Until(None) => Some(spinning),
-        }
-    }
-
-    #[inline]
-    fn spend(self, scope: &Scope, look: impl Look) {
-        match self {
-            Self::OneTurn => _ = scope.progress.poll(look),
-            Self::Briefly => scope.progress.linger(look),
-            Self::Listen(waker) => _ = scope.progress.listen(waker, look),
-            Self::Until(deadline) => scope.progress.block_on(deadline, look),
         }
     }
 }
@@ -342,34 +296,5 @@ impl<T> Drop for Handle<T> {
 impl<T> fmt::Debug for Handle<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Handle").finish_non_exhaustive()
-    }
-}
-
-impl<T> Failure<T> {
-    pub(crate) fn ended(Ended { group, error }: Ended) -> Self {
-        Self { error, group, buffers: None, resumable: false }
-    }
-}
-
-impl<T> fmt::Debug for Failure<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Failure")
-            .field("error", &self.error)
-            .field("group", &self.group)
-            .finish_non_exhaustive()
-    }
-}
-
-impl<T> fmt::Display for Failure<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "group {}: {}", self.group.id, self.error)
-    }
-}
-
-impl<T> std::error::Error for Failure<T> {}
-
-impl<T> From<Failure<T>> for Error {
-    fn from(failure: Failure<T>) -> Self {
-        failure.error
     }
 }

@@ -27,6 +27,7 @@
 pub mod accumulator;
 mod builder;
 mod collectives;
+mod failure;
 mod group;
 mod handle;
 mod lagged;
@@ -49,8 +50,9 @@ mod trace;
 mod waking;
 
 pub use builder::NodeBuilder;
+pub use failure::Failure;
 pub use group::{Group, GroupOptions};
-pub use handle::{Failure, Handle};
+pub use handle::Handle;
 pub use lagged::{LaggedAllreduce, MAX_LAG};
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]

@@ -1,6 +1,7 @@
 //! Who drives the engine: a thread that waits, or else the node's background thread.
 
 mod background;
+mod patience;
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -9,6 +10,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
+pub(crate) use patience::Patience;
 use verbcast_fabric::{Endpoint, Fabric};
 use verbcast_schedule::engine::{Engine, SMALL_BYTES};
 
@@ -89,6 +91,8 @@ struct Flags {
     has_sockets: AtomicBool,
     /// Whether a link's device is software, which spinning keeps from its work.
     needs_cores: AtomicBool,
+    /// Whether another's is not, so that looks at it do not yield, and keep others from the core.
+    has_busy_looks: AtomicBool,
     closing: AtomicBool,
 }
 
@@ -128,9 +132,8 @@ impl Progress {
         let mut core = self.core.lock();
         let spins = match spinning {
             Spinning::Never => 0,
-            // These looks yield, so they keep nobody from a core.
-            Spinning::Adaptive if self.flags.needs_cores.load(Relaxed) => SPINS[1],
-            Spinning::Adaptive => core.spins,
+            Spinning::Adaptive if self.flags.has_busy_looks.load(Relaxed) => core.spins,
+            Spinning::Adaptive => SPINS[1],
             Spinning::Brief | Spinning::Fixed if self.flags.crowded.load(Relaxed) => 0,
             Spinning::Brief => BRIEF_SPINS,
             Spinning::Fixed => SPINS[1],
@@ -185,6 +188,7 @@ impl Progress {
             if let Ok(link) = &outcome {
                 self.flags.has_sockets.fetch_or(link.fabric() == Fabric::Tcp, Relaxed);
                 self.flags.needs_cores.fetch_or(link.needs_cores(), Relaxed);
+                self.flags.has_busy_looks.fetch_or(!link.needs_cores(), Relaxed);
             }
             engine.attach(&address, outcome);
         }

@@ -37,8 +37,8 @@ fn a_listener_makes_no_link_that_the_dialler_declines() {
 #[test]
 fn the_newest_common_version_is_chosen() {
     assert_eq!(agree_on_version(&(1..=9)), Ok(7));
-    assert!(matches!(agree_on_version(&(7..=9)), Err(Error::Incompatible(_))));
-    assert!(matches!(agree_on_version(&(1..=5)), Err(Error::Incompatible(_))));
+    assert!(matches!(agree_on_version(&(8..=9)), Err(Error::Incompatible(_))));
+    assert!(matches!(agree_on_version(&(1..=6)), Err(Error::Incompatible(_))));
 }
 
 #[test]
