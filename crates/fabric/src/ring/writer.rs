@@ -152,16 +152,16 @@ impl Writer {
     /// follow each other faster than a line comes, so for those it also claims a later slot.
     #[inline]
     pub(crate) fn claim_ahead(&self) {
-        let claim = |slot: Slot| {
-            Caches::prefetch(slot.trailer, true);
-            slot.prefetch(self.expected.clone(), true);
+        let claim = |epoch: Epoch| {
+            if epoch.fits(self.credit, self.ring.slots) {
+                let slot = self.ring.slot(epoch);
+                Caches::prefetch(slot.trailer, true);
+                slot.prefetch(self.expected.clone(), true);
+            }
         };
-        if self.capacity != 0 {
-            claim(self.open);
-        }
-        let later = self.open.epoch.next().next();
-        if self.expected.end <= SHORT_BYTES && later.fits(self.credit, self.ring.slots) {
-            claim(self.ring.slot(later));
+        claim(self.open.epoch);
+        if self.expected.end <= SHORT_BYTES {
+            claim(self.open.epoch.next().next());
         }
     }
 
