@@ -54,8 +54,7 @@ impl Planner {
         }
         let copies = (1 + usize::from(kind == Kind::Allreduce)) * (members as usize - 1);
         if self.is_in_memory() {
-            let in_shares = matches!(kind, Kind::ReduceScatter | Kind::Allgather);
-            let most = if in_shares { LONGEST_SMALL_BYTES } else { MAPPED_PIECE_BYTES };
+            let most = if kind.has_shares() { LONGEST_SMALL_BYTES } else { MAPPED_PIECE_BYTES };
             return (SMALL_COPIES_BYTES / copies.max(1)).clamp(SMALL_BYTES, most);
         }
         let Cost { block_s, byte_s, hop_s, .. } = self.cost;

@@ -35,6 +35,14 @@ pub enum Kind {
     Exchange,
 }
 
+impl Kind {
+    /// Whether the vector has a share for each member.
+    #[inline]
+    pub(in crate::engine) fn has_shares(self) -> bool {
+        matches!(self, Self::ReduceScatter | Self::Allgather)
+    }
+}
+
 /// A plan, and where its blocks lie.
 type Blocked = (Box<dyn Plan>, Layout);
 
@@ -156,7 +164,7 @@ impl Collective {
     /// How many shares the vector has.
     #[inline]
     pub fn shares(&self, members: u32) -> u32 {
-        if matches!(self.kind, Kind::ReduceScatter | Kind::Allgather) { members } else { 1 }
+        if self.kind.has_shares() { members } else { 1 }
     }
 
     /// The vector, with one block for each share.
