@@ -36,6 +36,7 @@ struct Entry {
     /// Where its sources start, where its sinks do, and where those end.
     places: [usize; 3],
     delivers: bool,
+    only_receives: bool,
 }
 
 impl Tree {
@@ -115,15 +116,22 @@ impl<'a> Route<'a> {
         places.extend(sources);
         let middle = places.len();
         places.extend(sinks);
+        let only_receives = matches!(places[start..], [Place::Peer(_), Place::Output]);
         let turn = match places[start..] {
             [Place::Input, Place::Peer(to)] if middle == start + 1 => {
                 (to.index() + members - self.teams.order[self.teams.place].index()) % members
             }
-            [Place::Peer(_), Place::Output] => members + 1,
-            _ => members,
+            _ => members + usize::from(only_receives),
         };
         let (places, last) = ([start, middle, places.len()], table.len());
-        table.push(Entry { delay: delay as u64, turn, owner: self.owner, places, delivers: false });
+        table.push(Entry {
+            delay: delay as u64,
+            turn,
+            owner: self.owner,
+            places,
+            delivers: false,
+            only_receives,
+        });
         &mut table[last]
     }
 
@@ -194,8 +202,10 @@ impl<'a> Route<'a> {
     }
 }
 
-impl Plan for Tree {
-    fn next(&self, cursor: &mut u64, step: &mut Step) -> bool {
+impl Tree {
+    /// The next step, which may only receive a result if `all` are wanted.
+    #[inline(always)]
+    fn find(&self, all: bool, cursor: &mut u64, step: &mut Step) -> bool {
         let Self { rounds, shift, .. } = *self;
         while *cursor >> shift < rounds {
             let (round, index) = (*cursor >> shift, *cursor & ((1 << shift) - 1));
@@ -211,7 +221,7 @@ impl Plan for Tree {
             }
             *cursor += 1;
             let block = entry.owner * self.blocks_per_owner + round - entry.delay;
-            if block < self.blocks {
+            if block < self.blocks && (all || !entry.only_receives) {
                 let [start, middle, end] = entry.places;
                 let places = |range: std::ops::Range<usize>| self.places[range].iter().copied();
                 step.set(round, block, places(start..middle), places(middle..end));
@@ -220,6 +230,16 @@ impl Plan for Tree {
             }
         }
         false
+    }
+}
+
+impl Plan for Tree {
+    fn next(&self, cursor: &mut u64, step: &mut Step) -> bool {
+        self.find(true, cursor, step)
+    }
+
+    fn next_work(&self, cursor: &mut u64, step: &mut Step) -> bool {
+        self.find(false, cursor, step)
     }
 
     fn lead(&self) -> u64 {

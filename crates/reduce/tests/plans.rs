@@ -25,12 +25,21 @@ fn shape(call: &Collective, members: u32, rank: Rank) -> Shape {
     Shape { members, rank, root: call.root, blocks: call.shares(members).into() }
 }
 
+fn steps(next: impl Fn(&mut u64, &mut Step) -> bool) -> Vec<Step> {
+    let (mut cursor, mut step) = (0, Step::default());
+    std::iter::from_fn(|| next(&mut cursor, &mut step).then(|| step.clone())).collect()
+}
+
 fn checked(planner: &Planner, members: u32, (call, goal): (Collective, Goal)) -> Report {
     let Method { small, large, .. } = call.method;
     let plan = |rank| match (call.len, shape(&call, members, rank)) {
         (..=SMALL_BYTES, shape) => (small(planner, &call, shape), call.layout(members)),
         (_, shape) => large(planner, &call, shape),
     };
+    let last = plan(Rank(members - 1)).0;
+    let mut work = steps(|cursor, step| last.next(cursor, step));
+    work.retain(|step| step.result_from().is_none());
+    assert_eq!(steps(|cursor, step| last.next_work(cursor, step)), work);
     check(goal, members, call.root, plan(Rank(0)).1.blocks(), |shape| plan(shape.rank).0)
         .unwrap_or_else(|fault| panic!("{goal:?} of {} bytes, {planner:?}: {fault}", call.len))
 }

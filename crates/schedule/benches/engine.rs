@@ -24,6 +24,16 @@ struct Member {
     buffers: [Buffer; 2],
 }
 
+impl Member {
+    /// Returns whether the call has been queued.
+    #[inline(always)]
+    fn start(&mut self, call: &Collective) -> bool {
+        let Self { engine, group, running, buffers: [input, output], .. } = self;
+        *running = engine.start(*group, call, Operands::Buffers(input, output), 0).unwrap();
+        running.is_some()
+    }
+}
+
 fn pair(block_bytes: Option<usize>) -> [Member; 2] {
     let config = Config::new(Key::generate().unwrap());
     let ends = [(); 2].map(|()| Endpoint::bind(config.clone()).unwrap());
@@ -75,11 +85,10 @@ fn time(make: impl Fn() -> Collective, block_bytes: Option<usize>, calls: usize)
     let mut batches = [(); BATCHES].map(|()| {
         let start = Instant::now();
         for _ in 0..calls {
-            for Member { engine, group, running, buffers: [input, output], .. } in &mut pair {
-                *running =
-                    engine.start(*group, &make(), Operands::Buffers(input, output), 0).unwrap();
+            let [near, far] = &mut pair;
+            if near.start(&make()) | far.start(&make()) {
+                finish(&mut pair);
             }
-            finish(&mut pair);
         }
         start.elapsed().as_secs_f64() * 1e9 / (2 * calls) as f64
     });

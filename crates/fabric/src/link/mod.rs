@@ -5,10 +5,10 @@ mod grants;
 mod lending;
 mod outbox;
 mod trays;
+mod waiting;
 
 use std::any::Any;
-use std::time::{Duration, Instant};
-use std::{fmt, hint, thread};
+use std::fmt;
 
 pub(crate) use gauge::Gauge;
 use grants::Granted;
@@ -27,8 +27,6 @@ use crate::{Error, Fabric, Route, Speed};
 const LONG_BYTES: usize = 1024;
 /// From this length on it goes in a tray, if there is one.
 const TRAYED_BYTES: usize = 256;
-/// A yield counts as one more look for each of these that it takes.
-const LOOK: Duration = Duration::from_micros(4);
 const MALFORMED: Error = Error::Protocol("a record is malformed");
 
 /// One end of a connection between two nodes.
@@ -313,41 +311,6 @@ impl Link {
             self.flush();
         }
         moved
-    }
-
-    /// A [`poll`](Self::poll) for a caller that waits for this link alone. It asks the kernel about a
-    /// socket itself, and so needs no [`Endpoint::wait`](crate::Endpoint::wait) before it.
-    pub fn poll_alone(&mut self) {
-        self.wire.nudge();
-        self.poll();
-    }
-
-    /// Lets a moment pass between two looks at this link alone, and polls it as often as pays.
-    /// Returns how many of the caller's `looks` are left.
-    #[inline(always)]
-    pub fn pause(&mut self, looks: u32) -> u32 {
-        if self.needs_cores {
-            return looks
-                .saturating_sub((1.0 + self.poll_or_yield().div_duration_f32(LOOK)) as u32);
-        }
-        // Looking less often leaves the line with the peer while it writes.
-        hint::spin_loop();
-        if looks % 16 == 1 {
-            self.poll_alone();
-        }
-        looks.saturating_sub(1)
-    }
-
-    /// Returns for how long the core was given up.
-    #[inline(never)]
-    fn poll_or_yield(&mut self) -> Duration {
-        if self.poll() {
-            return Duration::ZERO;
-        }
-        let start = Instant::now();
-        thread::yield_now();
-        self.poll();
-        start.elapsed()
     }
 
     /// An owner that sends while it waits for the peer, heartbeats for one, calls this after a

@@ -55,12 +55,13 @@ const SLOTS_OFFSET: usize = 256;
 pub(crate) struct Ring {
     mapping: Arc<Mapping>,
     start: *mut u8,
+    first_trailer: *mut u8,
     slots: u64,
     /// An odd number of cache lines, so that the slots' ends spread over all cache sets.
     slot_bytes: usize,
 }
 
-// SAFETY: `start` points into `mapping`, which any thread may use.
+// SAFETY: the pointers point into `mapping`, which any thread may use.
 unsafe impl Send for Ring {}
 
 impl Ring {
@@ -80,7 +81,9 @@ impl Ring {
         assert!(slot_bytes % (2 * LINE_BYTES) == LINE_BYTES);
         let mapping = Mapping::new(file, 0, Self::bytes(slots, longest), false)
             .map_err(Error::during("map a ring"))?;
-        Ok(Self { start: mapping.start().as_ptr(), mapping: Arc::new(mapping), slots, slot_bytes })
+        let start = mapping.start().as_ptr();
+        let first_trailer = start.wrapping_add(SLOTS_OFFSET + slot_bytes - TRAILER_BYTES);
+        Ok(Self { start, first_trailer, mapping: Arc::new(mapping), slots, slot_bytes })
     }
 
     /// If this ring has that many slots and no clone, starts it afresh and returns a clone.
@@ -118,12 +121,6 @@ impl Ring {
         self.word(SLEEPING_OFFSET)
     }
 
-    /// The offset just past the slot of `epoch`.
-    #[inline]
-    fn slot_end(&self, epoch: Epoch) -> usize {
-        SLOTS_OFFSET + ((epoch.0 & (self.slots - 1)) as usize + 1) * self.slot_bytes
-    }
-
     /// The last `len` bytes of the slot of `epoch`, if a slot can have that length.
     ///
     /// # Safety
@@ -131,14 +128,15 @@ impl Ring {
     pub(crate) unsafe fn slot_tail(&self, epoch: Epoch, len: usize) -> Option<Sink<'_>> {
         (TRAILER_BYTES..=self.slot_bytes).contains(&len).then(|| {
             // SAFETY: the range lies within one slot; the caller rules out references to it.
-            unsafe { Sink::from_raw(self.start.add(self.slot_end(epoch) - len), len) }
+            unsafe { Sink::from_raw(self.slot(epoch).trailer.add(TRAILER_BYTES).sub(len), len) }
         })
     }
 
     /// The slot of `epoch`. Its holder keeps the ring, too.
     #[inline]
     fn slot(&self, epoch: Epoch) -> Slot {
-        Slot { epoch, trailer: self.start.wrapping_add(self.slot_end(epoch) - TRAILER_BYTES) }
+        let index = (epoch.0 & (self.slots - 1)) as usize;
+        Slot { epoch, trailer: self.first_trailer.wrapping_add(index * self.slot_bytes) }
     }
 
     #[inline]
@@ -179,6 +177,9 @@ impl Slot {
     /// Starts to fetch the lines that these `bytes` of the records take, but for the polled one.
     #[inline(always)]
     fn prefetch(self, bytes: Range<usize>, to_write: bool) {
+        if bytes.end <= POLLED_BYTES {
+            return;
+        }
         // Each line is named by its last byte's distance from the records' end.
         let mut at = (bytes.start.max(POLLED_BYTES) + TRAILER_BYTES) / LINE_BYTES * LINE_BYTES
             - TRAILER_BYTES;

@@ -96,6 +96,15 @@ impl Offered {
     }
 }
 
+impl Shm {
+    #[cold]
+    #[inline(never)]
+    fn wake_peer(&self) {
+        // A full socket holds a wake-up already, and `poll` reports a closed one.
+        let _ = net::send(&self.socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    }
+}
+
 impl Wire for Shm {
     fn fabric(&self) -> Fabric {
         Fabric::Shm
@@ -154,8 +163,7 @@ impl Wire for Shm {
         let shipped = writer.ship_in_place();
         let news = if shipped { Some(Want::Messages) } else { credit };
         if news.is_some_and(|news| must_wake(writer.ring.sleeping(), news)) {
-            // A full socket holds a wake-up already, and `poll` reports a closed one.
-            let _ = net::send(&self.socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+            self.wake_peer();
         }
         if shipped {
             writer.claim_ahead();

@@ -165,13 +165,20 @@ impl Peers {
 
     #[inline(always)]
     fn flush_where(&mut self, is_due: impl Fn(&Link) -> bool) {
-        self.unflushed.retain(|&index| {
-            self.all.get_mut(index).is_some_and(|Peer { link, unflushed, .. }| {
-                *unflushed = link.as_ref().is_some_and(|link| !is_due(link));
-                link.iter_mut().filter(|_| !*unflushed).for_each(Link::flush);
-                *unflushed
-            })
-        });
+        // `retain` takes more instructions.
+        let mut kept = 0;
+        for at in 0..self.unflushed.len() {
+            let index = self.unflushed[at];
+            let Some(Peer { link, unflushed, .. }) = self.all.get_mut(index) else { continue };
+            *unflushed = link.as_ref().is_some_and(|link| !is_due(link));
+            if *unflushed {
+                self.unflushed[kept] = index;
+                kept += 1;
+            } else if let Some(link) = link {
+                link.flush();
+            }
+        }
+        self.unflushed.truncate(kept);
     }
 
     /// Sends the heartbeats that are due, and returns the peers that have been silent too long.

@@ -127,6 +127,17 @@ pub trait Plan: Send {
     /// the end. What a cursor other than 0 means is the plan's own business.
     fn next(&self, cursor: &mut u64, step: &mut Step) -> bool;
 
+    /// Like [`next`](Self::next), but passes over the steps that only receive a result. Those take no work.
+    #[doc(hidden)]
+    fn next_work(&self, cursor: &mut u64, step: &mut Step) -> bool {
+        while self.next(cursor, step) {
+            if step.result_from().is_none() {
+                return true;
+            }
+        }
+        false
+    }
+
     /// For how many rounds a peer's partials must find room before this member folds the first.
     /// With 0 there is room for one partial.
     fn lead(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! The messages of small calls: sent on credit, and read where they lie in the ring.
 
-use verbcast_fabric::{Link, Source};
+use verbcast_fabric::{Link, MAX_MESSAGE, Source};
 
 use super::Call;
 use crate::engine::Error;
@@ -32,22 +32,17 @@ impl Rings<'_> {
         let (len, reached) = (N + block.len(), roster.reach(to, peers)?);
         let member = &mut roster.members[to.index()];
         let Some(link) = peers.link_mut(member.peer).filter(|_| reached) else { return Ok(false) };
-        if Data::BYTES + len > link.max_message() {
+        if Data::BYTES + len > MAX_MESSAGE && Data::BYTES + len > link.max_message() {
             return Err(unmapped(to));
         }
         while !member.calls.spend(len) {
-            // The credit may be for earlier pieces.
-            link.flush();
-            spin(spins, link, |link| link.has_arrivals());
+            *spins = await_credit(*spins, link);
             if !take_credit(member, to, link)? {
                 return Ok(false);
             }
         }
-        if link.has_backlog() {
-            // The receiver is far behind, so waiting would not pay: messages batch in the backlog.
-            link.poll();
-        } else {
-            spin(spins, link, |link| link.can_reserve(Data::BYTES + len));
+        if !link.can_reserve(Data::BYTES + len) {
+            *spins = await_room(*spins, link, Data::BYTES + len);
         }
         let (data, channel) = (Data { call }, roster.channel);
         link.send_parts(
@@ -112,6 +107,27 @@ fn spin(spins: &mut u32, link: &mut Link, ready: impl Fn(&mut Link) -> bool) {
     while !ready(link) && *spins > 0 {
         *spins = link.pause(*spins);
     }
+}
+
+/// Returns the spins that are left.
+#[cold]
+fn await_credit(mut spins: u32, link: &mut Link) -> u32 {
+    // The credit may be for earlier pieces.
+    link.flush();
+    spin(&mut spins, link, |link| link.has_arrivals());
+    spins
+}
+
+/// Returns the spins that are left.
+#[cold]
+fn await_room(mut spins: u32, link: &mut Link, len: usize) -> u32 {
+    if link.has_backlog() {
+        // The receiver is far behind, so waiting would not pay: messages batch in the backlog.
+        link.poll();
+    } else {
+        spin(&mut spins, link, |link| link.can_reserve(len));
+    }
+    spins
 }
 
 /// Takes the member's credit, if that is next in the ring.

@@ -24,7 +24,7 @@ const HAS_PART: &str = "a plan uses only memory that has the part";
 pub(super) struct Small {
     /// Newest last.
     programs: Vec<Compiled>,
-    /// Scratch and spare.
+    /// Scratch and spare, for the longest call of any program.
     memory: Vec<u8>,
 }
 
@@ -74,9 +74,6 @@ impl Small {
         let serves = |it: &Compiled| it.shape_key == call.shape_key && it.lens.contains(&len);
         let known = self.programs.iter().rposition(serves);
         let index = known.unwrap_or_else(|| self.compile(call.shape_key, *collective, roster));
-        if self.memory.len() < 2 * len {
-            self.memory.resize(2 * len, 0);
-        }
         let (scratch, spare) = self.memory[..2 * len].split_at_mut(len);
         let sinks = [output, scratch, spare].map(Sink::from);
         let input = if collective.in_place { sinks[0].source() } else { input.into() };
@@ -116,6 +113,7 @@ impl Small {
         let plan = (collective.method.small)(&roster.planner, &collective, shape);
         let most = collective.len.next_power_of_two();
         let lens = if most == 1 { 0..2 } else { most / 2 + 1..most + 1 };
+        self.memory.resize(self.memory.len().max(2 * most), 0);
         self.programs.push(Compiled {
             shape_key,
             lens,

@@ -45,6 +45,7 @@ impl Transfer {
         Ok(())
     }
 
+    #[inline(always)]
     pub(in crate::engine) fn on_notice(&mut self, from: Rank, notice: Notice) -> Result<(), Error> {
         let unexpected = || Error::protocol(from, "it sent a block that the plan does not have");
         let block = u64::from(notice.block);

@@ -61,15 +61,13 @@ impl Transfer {
 
     /// Moves on to a step that is to run now, or returns `false` at the plan's end.
     fn next_step(&mut self) -> bool {
-        while self.has_step || self.job.plan.next(&mut self.cursor, &mut self.step) {
-            self.has_step = false;
-            if self.may_be_late() {
-                let spare = self.spare.pop().unwrap_or_default();
-                self.late.push_back(mem::replace(&mut self.step, spare));
-            } else if self.step.result_from().is_none() {
-                self.has_step = true;
+        while self.has_step || self.job.plan.next_work(&mut self.cursor, &mut self.step) {
+            self.has_step = !self.may_be_late();
+            if self.has_step {
                 return true;
             }
+            let spare = self.spare.pop().unwrap_or_default();
+            self.late.push_back(mem::replace(&mut self.step, spare));
         }
         false
     }
