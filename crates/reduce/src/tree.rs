@@ -116,7 +116,7 @@ impl<'a> Route<'a> {
         places.extend(sources);
         let middle = places.len();
         places.extend(sinks);
-        let only_receives = matches!(places[start..], [Place::Peer(_), Place::Output]);
+        let only_receives = Step::result_in(&places[start..middle], &places[middle..]).is_some();
         let turn = match places[start..] {
             [Place::Input, Place::Peer(to)] if middle == start + 1 => {
                 (to.index() + members - self.teams.order[self.teams.place].index()) % members

@@ -20,11 +20,12 @@ pub enum Memory {
 
 impl Memory {
     pub fn new(pool: &Pool, kind: Buffers, len: usize) -> Result<Self> {
-        // Even for plain memory, so that an impossible size is an error and not an abort.
-        let buffer = pool.recycled(len)?;
         Ok(match kind {
-            Buffers::Registered => Self::Registered(buffer),
-            Buffers::Plain => Self::Plain(vec![0; len.div_ceil(8)], len),
+            Buffers::Registered => Self::Registered(pool.zeroed(len)?),
+            // Asking the pool first makes an impossible size an error, and not an abort.
+            Buffers::Plain => {
+                pool.recycled(len).map(|_| Self::Plain(vec![0; len.div_ceil(8)], len))?
+            }
         })
     }
 }

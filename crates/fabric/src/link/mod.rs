@@ -126,17 +126,17 @@ impl Link {
     /// callers bound what they send.
     ///
     /// # Panics
-    /// If `len` exceeds [`max_message`](Self::max_message).
+    /// Unless the link [carries](Self::carries) so much.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> &mut [u8] {
-        assert!(len <= MAX_MESSAGE || len <= self.max_message());
+        assert!(self.carries(len));
         self.ends.outbox.record(kind::MESSAGE, len)
     }
 
-    /// The longest message: [`MAX_MESSAGE`], or [`MAX_MAPPED_MESSAGE`] if the link maps.
-    #[inline]
-    pub fn max_message(&self) -> usize {
-        if self.maps { MAX_MAPPED_MESSAGE } else { MAX_MESSAGE }
+    /// Whether a message may have `len` bytes: up to [`MAX_MESSAGE`], or [`MAX_MAPPED_MESSAGE`] if the link maps.
+    #[inline(always)]
+    pub fn carries(&self, len: usize) -> bool {
+        len <= MAX_MESSAGE || (self.maps && len <= MAX_MAPPED_MESSAGE)
     }
 
     /// Appends a message as [`reserve`](Self::reserve) does: a header of `header_len` bytes, which
@@ -166,7 +166,7 @@ impl Link {
     #[inline(never)]
     fn send_long(&mut self, header_len: usize, fill: impl FnOnce(&mut [u8]), payload: Source<'_>) {
         let len = header_len + payload.len();
-        assert!(len <= self.max_message());
+        assert!(self.carries(len));
         if let Some(tray) = self.tray(0) {
             self.send_in_tray(tray, header_len, fill, payload);
             return self.flush();

@@ -184,7 +184,7 @@ impl Link {
         let find = |Laid { tray, start, len }| {
             let all = self.trays.memory(self.trays.index(tray, false)?)?;
             let message = all.slice(start as usize..start as usize + len as usize)?;
-            (len as usize <= self.max_message()).then_some((tray, message.as_ptr(), len as usize))
+            self.carries(len as usize).then_some((tray, message.as_ptr(), len as usize))
         };
         let laid = bytemuck::try_pod_read_unaligned(self.ends.reader.bytes());
         let Some((tray, start, len)) = laid.ok().and_then(find) else {

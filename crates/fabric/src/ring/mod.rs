@@ -55,6 +55,7 @@ const SLOTS_OFFSET: usize = 256;
 pub(crate) struct Ring {
     mapping: Arc<Mapping>,
     start: *mut u8,
+    /// Kept, so that finding a slot takes one multiplication and one addition.
     first_trailer: *mut u8,
     slots: u64,
     /// An odd number of cache lines, so that the slots' ends spread over all cache sets.
@@ -177,6 +178,7 @@ impl Slot {
     /// Starts to fetch the lines that these `bytes` of the records take, but for the polled one.
     #[inline(always)]
     fn prefetch(self, bytes: Range<usize>, to_write: bool) {
+        // The shortest messages have no other line, and no time for the rounding below.
         if bytes.end <= POLLED_BYTES {
             return;
         }

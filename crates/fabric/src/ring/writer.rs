@@ -120,6 +120,7 @@ impl Writer {
             // SAFETY: the counts lie within the open slot, and are aligned.
             unsafe { self.open.trailer.cast::<u32>().write((skipped << 16 | used) as u32) };
             self.expected = match skipped {
+                // As in the last arm, but without asking about the caches.
                 0 if used <= SHORT_BYTES => 0..used,
                 // So many lines would be gone from the nearest cache before they are needed.
                 _ if used - skipped > BATCH_CAPACITY => 0..0,

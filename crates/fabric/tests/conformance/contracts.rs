@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use verbcast_fabric::{Access, Buffer, Error, Fabric, Grant, Loan, MAX_MESSAGE, Sink};
+use verbcast_fabric::{
+    Access, Buffer, Error, Fabric, Grant, Loan, MAX_MAPPED_MESSAGE, MAX_MESSAGE, Sink,
+};
 
 use crate::rig::Rig;
 
@@ -46,8 +48,8 @@ pub fn messages_arrive_whole_in_order_and_once(rig: &mut Rig) {
 }
 
 pub fn long_messages_arrive_whole_wherever_they_lie(rig: &mut Rig) {
-    let most = rig.link(0).max_message();
-    assert_eq!(most > MAX_MESSAGE, rig.link(0).maps());
+    let most = if rig.link(0).maps() { MAX_MAPPED_MESSAGE } else { MAX_MESSAGE };
+    assert!(rig.link(0).carries(most) && !rig.link(0).carries(most + 1));
     rig.link(0).set_links(1);
     // Bursts that wrap the ring at every slot, and two that overflow it.
     for burst in (1..20).chain([70, 70]) {

@@ -105,7 +105,13 @@ impl Step {
     /// with a peer among its sources receives a partial.
     #[inline]
     pub fn result_from(&self) -> Option<Rank> {
-        match (&self.sources[..], &self.sinks[..]) {
+        Self::result_in(&self.sources, &self.sinks)
+    }
+
+    /// Like [`result_from`](Self::result_from), for a step that is not made yet.
+    #[inline]
+    pub fn result_in(sources: &[Place], sinks: &[Place]) -> Option<Rank> {
+        match (sources, sinks) {
             ([Place::Peer(peer)], [Place::Output]) => Some(*peer),
             _ => None,
         }

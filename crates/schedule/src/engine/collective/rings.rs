@@ -1,6 +1,6 @@
 //! The messages of small calls: sent on credit, and read where they lie in the ring.
 
-use verbcast_fabric::{Link, MAX_MESSAGE, Source};
+use verbcast_fabric::{Link, Source};
 
 use super::Call;
 use crate::engine::Error;
@@ -32,7 +32,7 @@ impl Rings<'_> {
         let (len, reached) = (N + block.len(), roster.reach(to, peers)?);
         let member = &mut roster.members[to.index()];
         let Some(link) = peers.link_mut(member.peer).filter(|_| reached) else { return Ok(false) };
-        if Data::BYTES + len > MAX_MESSAGE && Data::BYTES + len > link.max_message() {
+        if !link.carries(Data::BYTES + len) {
             return Err(unmapped(to));
         }
         while !member.calls.spend(len) {
