@@ -1,10 +1,12 @@
 //! The lagged allreduce: a ring of buffers, each in one sweep's allreduce or ready for the next.
 
+use std::alloc::Layout;
 use std::collections::VecDeque;
 use std::fmt;
 use std::marker::PhantomData;
 
 use bytemuck::cast_slice;
+use verbcast_schedule::engine::Collective;
 
 use crate::reductions::in_place;
 use crate::terms::{Term, slots_bytes};
@@ -32,8 +34,16 @@ pub const MAX_LAG: usize = 1024;
 /// # Ok::<(), verbcast::Error>(())
 /// ```
 pub struct LaggedAllreduce<T, O> {
+    sweeps: Sweeps,
+    _fold: PhantomData<fn() -> (T, O)>,
+}
+
+/// All of it that works on bytes, and so is compiled once for all types and operators.
+struct Sweeps {
     /// The phase's own group, or why the phase has failed.
     group: Result<Group, Error>,
+    allreduce: fn(usize) -> Collective,
+    element: Layout,
     len: usize,
     lag: usize,
     /// The sweeps whose results have not been read, oldest first.
@@ -41,7 +51,6 @@ pub struct LaggedAllreduce<T, O> {
     /// The result that has been read in this sweep.
     result: Option<Buffer>,
     spare: Vec<Buffer>,
-    _fold: PhantomData<fn() -> (T, O)>,
 }
 
 impl Group {
@@ -61,11 +70,18 @@ impl Group {
         len: usize,
         lag: usize,
     ) -> Result<LaggedAllreduce<T, O>, Error> {
-        let (running, result, spare, _fold) = Default::default();
-        let mut lagged =
-            LaggedAllreduce { group: Err(Error::Alone), len, lag, running, result, spare, _fold };
-        lagged.reset(self)?;
-        Ok(lagged)
+        let mut sweeps = Sweeps {
+            group: Err(Error::Alone),
+            allreduce: verbcast_reduce::allreduce::<T, O>,
+            element: Layout::new::<T>(),
+            len,
+            lag,
+            running: VecDeque::new(),
+            result: None,
+            spare: Vec::new(),
+        };
+        sweeps.reset(self)?;
+        Ok(LaggedAllreduce { sweeps, _fold: PhantomData })
     }
 }
 
@@ -75,24 +91,7 @@ impl<T: Element, O: Operator<T>> LaggedAllreduce<T, O> {
     /// It is refused, and changes nothing, if the last sweep had a [`result`](Self::result) that
     /// was not read. So no member is more than `lag + 1` contributions ahead of another.
     pub fn contribute(&mut self, values: &[T]) -> Result<(), Error> {
-        if self.follow_checkpoint() {
-            self.result()?;
-        }
-        let group = self.group.as_ref().map_err(Error::clone)?;
-        if values.len() != self.len {
-            return Err(Error::Invalid(format!(
-                "the contribution has {} elements, and must have {}",
-                values.len(),
-                self.len
-            )));
-        }
-        let mut buffer = self.result.take().or_else(|| self.spare.pop()).ok_or_else(|| {
-            Error::Invalid("the last sweep's result has not been read; call `result` first".into())
-        })?;
-        buffer.copy_from_slice(cast_slice(values));
-        let call = in_place(verbcast_reduce::allreduce::<T, O>(buffer.len()));
-        self.running.push_back(group.start_owned(call, [Buffer::default(), buffer], |[_, it]| it));
-        Ok(())
+        self.sweeps.contribute(cast_slice(values))
     }
 
     /// In sweep `i`, counted from 0, the result of sweep `i - lag`. It waits until all members have
@@ -100,6 +99,43 @@ impl<T: Element, O: Operator<T>> LaggedAllreduce<T, O> {
     ///
     /// After an error, every call gives that error until the next [`reset`](Self::reset).
     pub fn result(&mut self) -> Result<Option<&[T]>, Error> {
+        Ok(self.sweeps.result()?.map(cast_slice))
+    }
+
+    /// A collective of `group` that starts again at sweep 0, in the same buffers. No earlier
+    /// contribution counts any more.
+    ///
+    /// `group` is the same as before or any other of this node, such as a [part](Group::split) of
+    /// it. Members that are new to it call [`Group::lagged_allreduce_with`] instead. The call first
+    /// waits until the old phase's members have contributed as often as this one, or have left it.
+    pub fn reset(&mut self, group: &Group) -> Result<(), Error> {
+        self.sweeps.reset(group)
+    }
+}
+
+impl Sweeps {
+    fn contribute(&mut self, values: &[u8]) -> Result<(), Error> {
+        if self.follow_checkpoint() {
+            self.result()?;
+        }
+        let group = self.group.as_ref().map_err(Error::clone)?;
+        if values.len() != self.len * self.element.size() {
+            return Err(Error::Invalid(format!(
+                "the contribution has {} elements, and must have {}",
+                values.len() / self.element.size(),
+                self.len
+            )));
+        }
+        let mut buffer = self.result.take().or_else(|| self.spare.pop()).ok_or_else(|| {
+            Error::Invalid("the last sweep's result has not been read; call `result` first".into())
+        })?;
+        buffer.copy_from_slice(values);
+        let call = in_place((self.allreduce)(buffer.len()));
+        self.running.push_back(group.start_owned(call, [Buffer::default(), buffer], |[_, it]| it));
+        Ok(())
+    }
+
+    fn result(&mut self) -> Result<Option<&[u8]>, Error> {
         self.follow_checkpoint();
         if self.running.len() > self.lag
             && self.group.is_ok()
@@ -114,16 +150,10 @@ impl<T: Element, O: Operator<T>> LaggedAllreduce<T, O> {
             }
         }
         self.group.as_ref().map_err(Error::clone)?;
-        Ok(self.result.as_deref().map(cast_slice))
+        Ok(self.result.as_deref())
     }
 
-    /// A collective of `group` that starts again at sweep 0, in the same buffers. No earlier
-    /// contribution counts any more.
-    ///
-    /// `group` is the same as before or any other of this node, such as a [part](Group::split) of
-    /// it. Members that are new to it call [`Group::lagged_allreduce_with`] instead. The call first
-    /// waits until the old phase's members have contributed as often as this one, or have left it.
-    pub fn reset(&mut self, group: &Group) -> Result<(), Error> {
+    fn reset(&mut self, group: &Group) -> Result<(), Error> {
         self.gather_buffers();
         // Members that have contributed more often wait for this one to leave the old group.
         self.group = Err(Error::Alone);
@@ -155,11 +185,11 @@ impl<T: Element, O: Operator<T>> LaggedAllreduce<T, O> {
     }
 
     fn begin(&mut self, group: &Group) -> Result<Group, Error> {
-        let Self { len, lag, .. } = *self;
+        let Self { allreduce, element, len, lag, .. } = *self;
         let group = group.duplicate_on([
             Term::Number("lag", lag),
             Term::Number("length", len),
-            Term::Id("element types or operators", verbcast_reduce::id::<T, O>()),
+            Term::Id("element types or operators", allreduce(0).fold),
         ])?;
         if lag > MAX_LAG {
             return Err(Error::Invalid(format!("the lag is {lag}, and may be at most {MAX_LAG}")));
@@ -169,10 +199,10 @@ impl<T: Element, O: Operator<T>> LaggedAllreduce<T, O> {
         }
         // After the first phase, only those are missing that a failed member could still touch.
         let missing = lag + 1 - self.spare.len();
-        let mut memory = group.node().buffer(slots_bytes::<T>(missing, len, 0)?)?;
+        let mut memory = group.node().buffer(slots_bytes(element, missing, len, 0)?)?;
         for left in (1..=missing).rev() {
             let mut buffer = memory.split_off(memory.len() - memory.len() / left);
-            buffer.truncate(len * size_of::<T>());
+            buffer.truncate(len * element.size());
             self.spare.push(buffer);
         }
         Ok(group)
@@ -182,8 +212,8 @@ impl<T: Element, O: Operator<T>> LaggedAllreduce<T, O> {
 impl<T, O> fmt::Debug for LaggedAllreduce<T, O> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LaggedAllreduce")
-            .field("len", &self.len)
-            .field("lag", &self.lag)
+            .field("len", &self.sweeps.len)
+            .field("lag", &self.sweeps.lag)
             .finish_non_exhaustive()
     }
 }

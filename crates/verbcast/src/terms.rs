@@ -1,6 +1,8 @@
 //! What a lagged allreduce, a mailbox and an accumulator settle first: that all members make the same.
 
-use crate::{Element, Error, Group};
+use std::alloc::Layout;
+
+use crate::{Error, Group};
 
 /// What members must agree on, and how that is called in an error.
 pub(crate) enum Term {
@@ -42,18 +44,19 @@ impl Group {
 }
 
 /// The bytes of `count` slots, each of `len` elements and `extra` bytes in whole cache lines.
-pub(crate) fn slots_bytes<T: Element>(
+pub(crate) fn slots_bytes(
+    element: Layout,
     count: usize,
     len: usize,
     extra: usize,
 ) -> Result<usize, Error> {
     const LINE_BYTES: usize = 64;
-    if size_of::<T>() == 0 || align_of::<T>() > LINE_BYTES {
+    if element.size() == 0 || element.align() > LINE_BYTES {
         return Err(Error::Invalid(format!(
             "an element must have at least one byte, and an alignment of at most {LINE_BYTES}"
         )));
     }
-    let slot = len.checked_mul(size_of::<T>()).and_then(|bytes| bytes.checked_add(extra));
+    let slot = len.checked_mul(element.size()).and_then(|bytes| bytes.checked_add(extra));
     slot.and_then(|slot| slot.checked_next_multiple_of(LINE_BYTES)?.checked_mul(count))
         .ok_or_else(|| Error::Invalid(format!("no machine has room for {len} elements")))
 }

@@ -14,7 +14,8 @@ use std::hash::{BuildHasher, RandomState};
 
 pub use reader::{Reader, Withdrawal};
 pub use sender::{Flush, Sender, Statistics};
-use verbcast_reduce::{Tally, fold, id};
+use verbcast_reduce::Tally;
+use verbcast_schedule::engine::Collective;
 
 use crate::terms::Term;
 use crate::{Cause, Element, Error, Group, GroupOptions, Operator, Rank};
@@ -93,22 +94,29 @@ impl Group {
             O::IDENTITY.expect("an accumulator's operator must have an IDENTITY")
         };
         let reader = reader.into();
-        if self.id.is_logged() {
-            return Err(self.id.refusal());
-        }
-        self.agree_on([
-            Term::Number("reader", reader.index()),
-            Term::Number("length", len),
-            Term::Id("element types or operators", id::<T, O>()),
-        ])?;
-        let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
-        let bytes = bytes.ok_or_else(|| Error::Invalid(format!("no vector has {len} elements")))?;
-        let tally = Tally::new(self.node().pool().clone(), fold::<T, O>, bytes);
+        let tally = self.agree_on_tally(verbcast_reduce::reduce::<T, O>(reader, 0), len)?;
         let mut pairs = self.join_pairs(reader)?;
         Ok(match pairs.pop_if(|_| self.rank() != reader) {
             Some((pair, group)) => Accumulator::Sender(Sender::new(pair, group, tally)),
             None => Accumulator::Reader(Reader::new(self.node(), pairs, tally, identity)),
         })
+    }
+
+    /// An empty total of `len` elements, which folds as `reduce` does and is read by its root.
+    fn agree_on_tally(&self, reduce: Collective, len: usize) -> Result<Tally, Error> {
+        if self.id.is_logged() {
+            return Err(self.id.refusal());
+        }
+        self.agree_on([
+            Term::Number("reader", reduce.root.index()),
+            Term::Number("length", len),
+            Term::Id("element types or operators", reduce.fold),
+        ])?;
+        let bytes = len
+            .checked_mul(reduce.method.element_bytes)
+            .filter(|&bytes| bytes <= isize::MAX as usize);
+        let bytes = bytes.ok_or_else(|| Error::Invalid(format!("no vector has {len} elements")))?;
+        Ok(Tally::new(self.node().pool().clone(), reduce.method.kernel, bytes))
     }
 
     /// Joins this member's private groups: one at a sender, and one for each sender at the reader.

@@ -2,6 +2,7 @@
 
 mod inbox;
 
+use std::alloc::Layout;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -85,7 +86,7 @@ impl Group {
 
     /// The memory that a mailbox of this group takes: four boxes for each member.
     pub fn mailbox_bytes<T: Element>(&self, capacity: usize) -> Result<usize, Error> {
-        slots_bytes::<T>(SETS * self.size(), capacity, size_of::<Label>())
+        slots_bytes(Layout::new::<T>(), SETS * self.size(), capacity, size_of::<Label>())
     }
 }
 

@@ -29,8 +29,9 @@ pub fn buffer(node: &Node, seed: usize, len: usize) -> Buffer {
 pub fn check(bytes: &[u8], seed: usize, len: usize) {
     assert_eq!(bytes.len(), len, "the length of pattern {seed}");
     let (words, rest) = bytes.as_chunks();
-    let wrong = words.iter().enumerate().position(|(index, it)| *it != word(seed, index));
-    assert_eq!(wrong, None, "the first wrong word in {len} bytes of pattern {seed}");
+    for (index, it) in words.iter().enumerate() {
+        assert!(*it == word(seed, index), "word {index} is wrong in {len} bytes of pattern {seed}");
+    }
     assert_eq!(rest, &word(seed, words.len())[..rest.len()], "the end of pattern {seed}");
 }
 

@@ -21,7 +21,10 @@ fn a_message_goes_beyond_4_gib_on_shm_and_tcp() {
         Rig::run(fabric, module_path!(), |rig| {
             let (nodes, [sender, receiver]) = rig.group();
             let len = (4 << 30) + 1_000_003;
-            let sending = sender.start_multicast(&pattern::buffer(&nodes[0], 1, len).freeze());
+            // Its huge pages come far sooner than a million small ones.
+            let mut payload = nodes[0].buffer(len).unwrap();
+            pattern::fill(&mut payload, 1);
+            let sending = sender.start_multicast(&payload.freeze());
             pattern::receive(&receiver, 0, 1, len);
             sending.wait().unwrap();
         });
