@@ -137,6 +137,19 @@ proptest! {
 }
 
 #[test]
+fn a_streamed_copy_is_right_wherever_in_a_page_its_sink_lies() {
+    let bytes = Vec::from_iter((0..9000).map(|index| (index % 251) as u8));
+    for to in (3000..3000 + 4096).step_by(29) {
+        let (mut copied, mut expected) = (bytes.clone(), bytes.clone());
+        let all = Sink::from(&mut copied[..]);
+        let source = all.source().slice(0..1500).unwrap();
+        all.slice(to..to + 1500).unwrap().store_from(source, Stores::Streaming);
+        expected.copy_within(0..1500, to);
+        assert!(copied == expected, "to {to}");
+    }
+}
+
+#[test]
 fn a_long_copy_may_overlap_its_source() {
     let bytes = Vec::from_iter((0..9000).map(|index| (index % 251) as u8));
     for (from, to) in [(0, 16), (16, 0), (1, 3999), (4000, 0), (0, 4000)] {

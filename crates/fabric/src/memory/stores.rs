@@ -5,6 +5,11 @@ use std::arch::x86_64 as x86;
 
 use super::Caches;
 
+/// A processor tells loads from earlier stores by so much of their addresses at first.
+const COMPARED_BYTES: usize = 4096;
+/// A loop's streaming stores are still under way when it has gone on by this much.
+const PENDING_BYTES: usize = 768;
+
 /// How a copy or a fold stores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stores {
@@ -20,6 +25,19 @@ impl Stores {
     /// The faster kind for an operation that touches `bytes` at each of so many `members` of this host.
     pub fn for_work(bytes: usize, members: usize) -> Self {
         if Caches::here().hold(bytes, members) { Self::Cached } else { Self::Streaming }
+    }
+
+    /// Whether a loop that loads from each source and streams to each sink of these pairs had better
+    /// start at their ends.
+    ///
+    /// A load waits for a pending store to the same place in any page. So where a sink lies just past
+    /// a source, going forwards takes up to 13 times as long on Zen 3, and the same holds backwards.
+    pub fn go_backwards(pairs: impl IntoIterator<Item = (*const u8, *mut u8)>) -> bool {
+        let trails = |load: usize, store: usize| {
+            isize::from((1..PENDING_BYTES).contains(&(store.wrapping_sub(load) % COMPARED_BYTES)))
+        };
+        let pairs = pairs.into_iter().map(|(source, sink)| (source.addr(), sink.addr()));
+        pairs.map(|(source, sink)| trails(source, sink) - trails(sink, source)).sum::<isize>() > 0
     }
 
     /// Stores one cache line past the cache, where the processor can.
@@ -101,16 +119,19 @@ macro_rules! copy_in {
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = $feature)]
         unsafe fn $name(from: *const [u8; 64], to: *mut [u8; 64], lines: usize, how: Stores) {
+            let is_backwards =
+                how == Stores::Streaming && Stores::go_backwards([(from.cast(), to.cast())]);
             let (from, to) = (from.cast::<x86::$vector>(), to.cast::<x86::$vector>());
-            for at in 0..lines * (64 / size_of::<x86::$vector>()) {
-                // SAFETY: the caller's promise.
-                unsafe {
-                    let vector = from.add(at).read_unaligned();
-                    match how {
-                        // Volatile, or the compiler would make the loop a call to the C library.
-                        Stores::Cached | Stores::Mixed => to.add(at).write_volatile(vector),
-                        Stores::Streaming => x86::$stream(to.add(at), vector),
-                    }
+            let all = 0..lines * (64 / size_of::<x86::$vector>());
+            // SAFETY: the caller's promise.
+            unsafe {
+                let load = |at: usize| from.add(at).read_unaligned();
+                let stream = |at| x86::$stream(to.add(at), load(at));
+                match how {
+                    Stores::Streaming if is_backwards => all.rev().for_each(stream),
+                    Stores::Streaming => all.for_each(stream),
+                    // Volatile, or the compiler would make the loop a call to the C library.
+                    _ => all.for_each(|at| to.add(at).write_volatile(load(at))),
                 }
             }
         }
@@ -119,3 +140,24 @@ macro_rules! copy_in {
 
 copy_in!(copy_avx512, "avx512f", __m512i, _mm512_stream_si512);
 copy_in!(copy_avx, "avx", __m256i, _mm256_stream_si256);
+
+#[cfg(test)]
+mod tests {
+    use std::ptr::{without_provenance, without_provenance_mut};
+
+    use super::*;
+
+    #[test]
+    fn a_loop_goes_backwards_where_that_spares_more_loads_a_wait() {
+        let backwards = |gaps: &[isize]| {
+            let sink = |&gap: &isize| without_provenance_mut((7usize << 20).strict_add_signed(gap));
+            Stores::go_backwards(gaps.iter().map(|gap| (without_provenance(1 << 30), sink(gap))))
+        };
+        for gaps in [&[1][..], &[16], &[512], &[4096 + 64], &[64, 0], &[64, 128, -64]] {
+            assert!(backwards(gaps), "{gaps:?}");
+        }
+        for gaps in [&[][..], &[0], &[-16], &[1024], &[4096], &[64, -64]] {
+            assert!(!backwards(gaps), "{gaps:?}");
+        }
+    }
+}

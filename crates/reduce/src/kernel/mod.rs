@@ -6,6 +6,7 @@ mod line;
 mod tests;
 
 use std::hint::black_box;
+use std::iter::repeat;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -119,6 +120,22 @@ fn whole_lines(
     (start..len - (len - start) % LINE_BYTES, stores)
 }
 
+/// Whether the sinks that stream lie so that their lines had better be folded from the last on.
+#[inline(never)]
+fn goes_backwards(sources: &[Source<'_>], sinks: &[Sink<'_>], stores: Stores) -> bool {
+    let streamed = &sinks[usize::from(stores == Stores::Mixed)..];
+    let pairs = |sink: &Sink<'_>| sources.iter().map(|it| it.as_ptr()).zip(repeat(sink.as_ptr()));
+    Stores::go_backwards(streamed.iter().flat_map(pairs))
+}
+
+/// The offsets of a fold's units: from `first` by `step`s, which may wrap, until just before `end`.
+#[derive(Clone, Copy)]
+struct Walk {
+    first: usize,
+    end: usize,
+    step: usize,
+}
+
 /// Runs `work`, and says whether the operator got through it without a panic.
 #[inline(always)]
 fn guard<T: Element, O: Operator<T>>(work: impl FnOnce()) -> bool {
@@ -142,7 +159,7 @@ unsafe fn fold_elements<T: Element, O: Operator<T>>(
         sweep(
             sources,
             split(sinks),
-            range,
+            Walk { first: range.start, end: range.end, step: size_of::<T>() },
             |_| (),
             O::apply,
             |to, it, _| to.cast::<T>().write_unaligned(it),
@@ -165,13 +182,20 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
 ) {
     let (last_sink, last_line) = (sinks[sinks.len() - 1], range.end - LINE_BYTES);
     let inputs = [sources[0], sources[1]];
+    let walk = if stores != Stores::Cached && goes_backwards(sources, sinks, stores) {
+        let step = LINE_BYTES.wrapping_neg();
+        Walk { first: last_line, end: range.start.wrapping_add(step), step }
+    } else {
+        Walk { first: range.start, end: range.end, step: LINE_BYTES }
+    };
+    let ahead = walk.step.wrapping_mul(AHEAD_BYTES / LINE_BYTES);
     // A macro, because only a closure that is an argument can be told to inline.
     macro_rules! sweep_lines {
         ($sources:expr, $sinks:expr) => {
             sweep(
                 $sources,
                 $sinks,
-                range,
+                walk,
                 #[inline(always)]
                 |at| match stores {
                     // A peer's sink is last, and stores take its lines only one by one. Those past
@@ -182,7 +206,10 @@ unsafe fn fold_lines<T: Element, O: Operator<T>>(
                     ),
                     Stores::Streaming => {
                         for input in inputs {
-                            Caches::prefetch(input.as_ptr().wrapping_add(at + AHEAD_BYTES), false)
+                            Caches::prefetch(
+                                input.as_ptr().wrapping_add(ahead).wrapping_add(at),
+                                false,
+                            )
                         }
                     }
                     Stores::Mixed => {}
@@ -213,19 +240,19 @@ fn split<'a>(sinks: &[Sink<'a>]) -> (Sink<'a>, impl Iterator<Item = Sink<'a>> + 
     (sinks[0], sinks[1..].iter().copied())
 }
 
-/// Folds `range` in units of `U`. All loads of a unit precede its stores, so a sink may be a source.
+/// Folds units of `U`. All loads of a unit precede its stores, so a sink may be a source.
 /// `store` is told whether it has the first sink.
 ///
 /// The views that every fold has stay in registers. `black_box` keeps the compiler from unrolling
 /// the short loops over the others.
 ///
 /// # Safety
-/// `range` is whole units, and lies within every view.
+/// The walk reaches its end, and each unit on it lies within every view.
 #[inline(always)]
 unsafe fn sweep<'a, U: bytemuck::Pod>(
     sources: &[Source<'_>],
     (sink, more_sinks): (Sink<'a>, impl IntoIterator<Item = Sink<'a>> + Clone),
-    range: Range<usize>,
+    Walk { first: mut at, end, step }: Walk,
     look_ahead: impl Fn(usize),
     apply: impl Fn(U, U) -> U,
     store: impl Fn(*mut u8, U, bool),
@@ -233,8 +260,7 @@ unsafe fn sweep<'a, U: bytemuck::Pod>(
     let &[first, second, ref more_sources @ ..] = sources else {
         panic!("a fold needs two sources")
     };
-    let mut at = range.start;
-    while at < range.end {
+    while at != end {
         // SAFETY: the unit lies within the view, and any bytes are a `U`.
         let load =
             |source: Source<'_>| unsafe { source.as_ptr().add(at).cast::<U>().read_unaligned() };
@@ -249,6 +275,6 @@ unsafe fn sweep<'a, U: bytemuck::Pod>(
             black_box(());
             store(sink.as_ptr().wrapping_add(at), value, false);
         }
-        at += size_of::<U>();
+        at = at.wrapping_add(step);
     }
 }

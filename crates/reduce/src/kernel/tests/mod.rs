@@ -157,6 +157,44 @@ fn every_16_bit_float_rounds_as_it_should() {
     }
 }
 
+#[test]
+fn a_fold_starts_at_its_end_if_the_sinks_that_stream_lie_just_past_its_sources() {
+    static FIRST: AtomicUsize = AtomicUsize::new(0);
+    /// Its left operands count from 1.
+    struct Noting;
+    impl Operator<u32> for Noting {
+        const NAME: &str = "noting";
+
+        fn apply(left: u32, right: u32) -> u32 {
+            _ = FIRST.compare_exchange(0, left as usize, Relaxed, Relaxed);
+            left + right
+        }
+    }
+    let counted = Vec::from_iter(1..=160u32);
+    let doubled = Vec::from_iter(counted.iter().map(|it| 2 * it));
+    for (stores, gaps, is_backwards) in [
+        (Stores::Streaming, [64, 64], true),
+        (Stores::Streaming, [0, 0], false),
+        (Stores::Streaming, [4032, 4032], false),
+        (Stores::Mixed, [4032, 256], true),
+        (Stores::Mixed, [64, 2048], false),
+        (Stores::Cached, [64, 64], false),
+    ] {
+        for isa in Isa::all() {
+            let mut memory = [<Line as bytemuck::Zeroable>::zeroed(); 5 * 64];
+            let all = Sink::from(bytemuck::cast_slice_mut(&mut memory));
+            let starts = [0, 4096 + gaps[0], 3 * 4096 + gaps[1]];
+            let [input, sinks @ ..] = starts.map(|at| all.slice(at..at + 640).unwrap());
+            input.copy_from(bytemuck::cast_slice(&counted).into());
+            FIRST.store(0, Relaxed);
+            assert!(fold_any::<u32, Noting>(&[input.source(); 2], &sinks, stores, isa));
+            assert_eq!(FIRST.load(Relaxed), if is_backwards { 145 } else { 1 }, "{gaps:?}");
+            let words: &[u32] = bytemuck::cast_slice(&memory);
+            assert!(starts[1..].iter().all(|at| words[at / 4..][..160] == doubled));
+        }
+    }
+}
+
 /// Neither commutative nor associative, so that any other order shows.
 struct Mix;
 
