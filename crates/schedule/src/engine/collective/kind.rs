@@ -10,8 +10,8 @@ use crate::engine::{Error, Planner, SMALL_BYTES, Tuning, check_rank};
 use crate::plan::{Barrier, Choice, Layout, Plan, Rank, Shape};
 
 /// Folds `sources` in order, element by element, and stores the value to every sink. All have one
-/// length, and a sink may be a source. With one source it is a copy. Returns `false` if the
-/// operator panicked.
+/// length, and a sink may be a source, but not overlap one in part. With one source it is a copy.
+/// Returns `false` if the operator panicked.
 pub type Kernel = fn(sources: &[Source<'_>], sinks: &[Sink<'_>], stores: Stores) -> bool;
 
 /// What a collective does. Stored logs depend on the order of these.
