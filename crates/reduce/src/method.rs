@@ -43,8 +43,10 @@ fn small(planner: &Planner, collective: &Collective, shape: Shape) -> Box<dyn Pl
 fn large(planner: &Planner, collective: &Collective, shape: Shape) -> (Box<dyn Plan>, Layout) {
     let ring = order(planner, collective) == Order::Ring;
     let owns = |&rank: &Rank| match collective.kind {
-        // A root's link is full with one vector, so between hosts it folds all or nothing.
-        Kind::Reduce if planner.hosts.count() > 1 => {
+        // A root's link is full with one vector, so between hosts, or on a single wire, it folds all or nothing.
+        Kind::Reduce
+            if planner.hosts.count() > 1 || (shape.members == 2 && !planner.cost.fetched) =>
+        {
             (rank == shape.root) == (ring || shape.members == 2)
         }
         _ => true,

@@ -84,6 +84,20 @@ fn a_ring_reaches_its_goal_and_its_shares_do_not_follow_the_blocks() {
     }
 }
 
+#[test]
+fn a_root_folds_all_of_a_reduce_that_has_a_single_wire() {
+    for (hosts, fetched, is_shared) in
+        [([0, 1], false, false), ([0, 0], false, false), ([0, 0], true, true)]
+    {
+        let planner = Planner { cost: Cost { fetched, ..Cost::default() }, ..planner(hosts, None) };
+        let call = reduce::<f32, Sum>(Rank(0), 1 << 20);
+        let (other, _) = (call.method.large)(&planner, &call, shape(&call, 2, Rank(1)));
+        let folds =
+            steps(|cursor, step| other.next(cursor, step)).iter().any(|it| it.sources.len() > 1);
+        assert_eq!(folds, is_shared, "{hosts:?}");
+    }
+}
+
 /// Which plan a call takes depends on the links and the cores, and the order of a fold must not.
 #[test]
 fn where_the_machine_chooses_the_plan_both_fold_all_inputs_at_once_in_rank_order() {
@@ -121,7 +135,7 @@ fn where_the_machine_chooses_the_plan_both_fold_all_inputs_at_once_in_rank_order
         }
     }
     let in_memory = 7 + 4 + 2 + 2 * (15 + 8 + 4);
-    assert_eq!(cases, (in_memory + 3) + 2 * (in_memory + 1 + 2 * 3) + 4 * 3);
+    assert_eq!(cases, 3 * (in_memory + 1 + 2 * 3) + 4 * 3);
 }
 
 #[test]

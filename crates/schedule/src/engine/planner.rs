@@ -8,8 +8,9 @@ use super::peers::Peers;
 use super::{Kind, OwnPlan, SMALL_BYTES, Settings, Tuning};
 use crate::plan::{Choice, Cost, Hosts, Plan, Schedule, Shape, doublings, overlay};
 
-/// The longest small collective, and its longest message among members that map each other's memory.
-const LONGEST_SMALL_BYTES: usize = 64 << 10;
+/// The longest small collective on wires.
+const WIRED_SMALL_BYTES: usize = 64 << 10;
+/// A small collective's longest message among members that map each other's memory.
 const MAPPED_PIECE_BYTES: usize = 32 << 10;
 /// One member may have to send it to all others, and these copies may have so much in all. Where
 /// it may also have to fold all of their vectors, it is half as much.
@@ -54,14 +55,13 @@ impl Planner {
         }
         let copies = (1 + usize::from(kind == Kind::Allreduce)) * (members as usize - 1);
         if self.is_in_memory() {
-            let most = if kind.has_shares() { LONGEST_SMALL_BYTES } else { MAPPED_PIECE_BYTES };
-            return (SMALL_COPIES_BYTES / copies.max(1)).clamp(SMALL_BYTES, most);
+            return (SMALL_COPIES_BYTES / copies.max(1)).max(SMALL_BYTES);
         }
         let Cost { block_s, byte_s, hop_s, .. } = self.cost;
         let spared_s = HANDSHAKE_HOPS * (block_s + hop_s);
         let bytes = SMALL_COPIES_BYTES.min((spared_s / (byte_s + RINGS_BYTE_S)) as usize);
         let copies = if is_broadcast { doublings(members) as usize } else { copies };
-        (bytes / copies.max(1)).clamp(SMALL_BYTES, LONGEST_SMALL_BYTES)
+        (bytes / copies.max(1)).clamp(SMALL_BYTES, WIRED_SMALL_BYTES)
     }
 
     /// The most of a small collective that one message may have.
@@ -185,15 +185,15 @@ mod tests {
     }
 
     #[test]
-    fn in_memory_a_call_that_sends_only_shares_is_small_for_longer() {
+    fn in_memory_a_call_is_small_while_a_members_copies_are_short() {
         let longest = |members| {
             let (hosts, cost) =
                 (Hosts::new(vec![0; members]), Cost { fetched: true, ..Cost::default() });
             let planner = Planner { tuning: Tuning::default(), hosts, cost, own: Vec::new() };
-            [Kind::Reduce, Kind::ReduceScatter, Kind::Allgather]
+            [Kind::Broadcast, Kind::Allgather, Kind::Allreduce]
                 .map(|it| planner.longest_small(it) >> 10)
         };
-        assert_eq!([2, 4, 9].map(longest), [[32, 64, 64], [32, 42, 42], [16; 3]]);
+        assert_eq!([2, 4, 9, 40].map(longest), [[128, 128, 64], [42, 42, 21], [16, 16, 8], [8; 3]]);
     }
 
     #[test]

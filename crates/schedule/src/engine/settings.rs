@@ -9,7 +9,7 @@ use super::Error;
 use crate::plan::Schedule;
 
 /// Payloads up to this long go through the rings, whole and without a handshake. Some
-/// collectives of up to 64 KiB do too.
+/// collectives of up to 128 KiB do too.
 pub const SMALL_BYTES: usize = 8192;
 /// The longest header of a message.
 pub const MAX_HEADER_BYTES: usize = 256;

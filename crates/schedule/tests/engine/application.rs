@@ -28,7 +28,7 @@ pub const LENGTHS: [usize; 13] = [
     32_768,
     32_769,
     40_000,
-    100_003,
+    140_003,
 ];
 
 #[derive(Default)]

@@ -28,7 +28,7 @@ fn a_death_ends_every_collective_and_gives_its_buffers_back() {
         let (mut world, victim) = (World::new(seed, members), seed as usize / 5 % members);
         let survivors: Vec<_> = (0..members).filter(|&node| node != victim).collect();
         let (group, other) = (world.form_all(), world.form(1, &survivors));
-        let (len, root) = (world.pick(&[100, 60_000, 60_000]), world.random.usize(..members));
+        let (len, root) = (world.pick(&[100, 60_000, 140_000]), world.random.usize(..members));
         let inputs: Vec<_> = (0..members).map(|_| world.bytes(len)).collect();
         let (method, mut calls) = (world.random.usize(..3), Vec::new());
         for me in 0..members {

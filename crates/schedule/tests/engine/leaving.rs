@@ -25,7 +25,7 @@ fn members_leave_and_close_right_after_their_last_call() {
     for_seeds(60, |seed| {
         let members = 2 + seed as usize % 11;
         let mut world = World::new(seed, members);
-        let (group, len) = (world.form_all(), world.pick(&[8, 40_000]));
+        let (group, len) = (world.form_all(), world.pick(&[8, 140_000]));
         let inputs: Vec<_> = (0..members).map(|_| world.bytes(len)).collect();
         let (method, root) = (world.random.usize(..6), world.random.usize(..members));
         let expected = if method < 3 { fold(&inputs) } else { inputs[root].clone() };
@@ -50,7 +50,7 @@ fn a_member_that_is_slow_to_copy_outlasts_those_that_leave_and_close() {
     for_seeds(120, |seed| {
         let members = 2 + seed as usize % 2;
         let mut world = World::new(seed, members).gathered();
-        let (group, len) = (world.form_all(), world.pick(&[40_000, 100_000]));
+        let (group, len) = (world.form_all(), world.pick(&[70_000, 100_000]));
         let inputs: Vec<_> = (0..members).map(|_| world.bytes(len)).collect();
         let call = allreduce(world.random.usize(..3), len);
         let start = |me: usize| world.start(group[me], call, [&inputs[me], &inputs[0]]);
@@ -109,7 +109,7 @@ fn a_collective_that_needs_a_leaver_fails() {
         let members = 2 + seed as usize % 11;
         let mut world = World::new(seed, members);
         let (group, leaver) = (world.form_all(), world.random.usize(..members));
-        let (len, others) = (world.pick(&[8, 40_000]), (0..members).filter(|&me| me != leaver));
+        let (len, others) = (world.pick(&[8, 140_000]), (0..members).filter(|&me| me != leaver));
         let calls = others.map(|me| world.broadcast(&group, me, leaver, &vec![0; len])).collect();
         world.steps(10);
         world.leave(group[leaver]);

@@ -57,7 +57,8 @@ fn on_the_length() {
         (20_000, 20_001),
         (8192, 8193),
         (32_768, 32_769),
-        (40_000, 40_001),
+        (131_072, 131_073),
+        (150_000, 150_001),
         (20_000, 8),
     ] {
         disagree(|_| from(0, usual), |_| from(0, odd));
@@ -66,14 +67,14 @@ fn on_the_length() {
 
 #[test]
 fn on_the_root_so_that_both_send() {
-    for len in [8, 20_000, 40_000] {
+    for len in [8, 20_000, 140_000] {
         disagree(|outsider| from(other(outsider), len), |outsider| from(outsider, len));
     }
 }
 
 #[test]
 fn on_the_root_so_that_all_wait() {
-    for len in [8, 20_000, 40_000] {
+    for len in [8, 20_000, 140_000] {
         disagree(|outsider| from(outsider, len), |outsider| from(other(outsider), len));
     }
 }
@@ -81,7 +82,7 @@ fn on_the_root_so_that_all_wait() {
 #[test]
 fn on_the_kind_or_the_operator() {
     disagree(|_| Collective::barrier(), |_| from(0, 0));
-    for len in [8, 20_000, 40_000] {
+    for len in [8, 20_000, 140_000] {
         disagree(|_| from(0, len), |_| allreduce(0, len));
         disagree(|_| allreduce(1, len), |_| allreduce(2, len));
     }

@@ -18,8 +18,8 @@ on_fabrics!(
     only_a_small_broadcast_goes_ahead_of_its_receivers,
 );
 
-/// The longest small call of a few members on shared memory.
-const IN_MEMORY: usize = 32 << 10;
+/// The longest small broadcast of two members on shared memory.
+const IN_MEMORY: usize = 128 << 10;
 
 fn members_know_their_place_and_fabric(rig: &Rig) {
     let (nodes, groups) = rig.group::<3>();
@@ -79,8 +79,8 @@ fn broadcast_takes_slices_buffers_and_handles(rig: &Rig) {
             SMALL_BYTES - 1,
             SMALL_BYTES,
             SMALL_BYTES + 1,
-            IN_MEMORY,
-            IN_MEMORY + 1,
+            IN_MEMORY / 2,
+            IN_MEMORY / 2 + 1,
             rig.large(),
         ] {
             let mut slice = pattern::bytes(rank, len);
@@ -104,7 +104,7 @@ fn broadcast_takes_slices_buffers_and_handles(rig: &Rig) {
 
 fn collectives_in_flight_complete_in_any_order_of_waiting(rig: &Rig) {
     let (nodes, groups) = rig.group::<3>();
-    let len = |call: usize| [8, SMALL_BYTES, 20_001, 40_001, 0][call % 5];
+    let len = |call: usize| [8, SMALL_BYTES, 20_001, 70_001, 0][call % 5];
     each(groups, |group| {
         let rank = group.rank().index();
         let start = |call: usize| {
@@ -177,7 +177,8 @@ fn allreduce_gives_the_bits_of_a_serial_fold(rig: &Rig) {
         7,
         SMALL_BYTES / 4,
         SMALL_BYTES / 4 + 1,
-        rig.scaled(IN_MEMORY / 4, 3),
+        rig.scaled(IN_MEMORY / 16, 3),
+        rig.scaled(IN_MEMORY / 8, 4),
         rig.scaled(300_007, 10_007),
     ];
     for &size in rig.scaled(&[1, 2, 3, 5, 8, 9, 11][..], &[1, 2, 3, 8, 9]) {

@@ -11,7 +11,7 @@ use crate::rig::{Rig, each, join_with};
 
 on_fabrics!(
     every_form_gives_the_serial_fold,
-    a_small_share_may_take_two_messages,
+    a_small_share_may_take_several_messages,
     integers_are_exact_for_any_length_group_and_block_size,
     floats_are_within_their_bound_and_alike_for_all_members_runs_and_blocks,
     several_reductions_are_in_flight_at_once,
@@ -73,9 +73,13 @@ where
     assert!(run(scattered, &|data| group.allgather_in_place(data)) == folded, "{case}");
 }
 
-/// Of the longest small vector, the first share is one element longer than a message on shared memory.
-fn a_small_share_may_take_two_messages(rig: &Rig) {
-    each(rig.group::<2>().1, |group| check_slices(group, || Compose, (64 << 10) / 12, 0));
+/// Of the longest small vectors, the first share is one element longer than one or two messages on shared memory.
+fn a_small_share_may_take_several_messages(rig: &Rig) {
+    each(rig.group::<2>().1, |group| {
+        for bytes in [64 << 10, 128 << 10] {
+            check_slices(group, || Compose, bytes / 12, 0)
+        }
+    });
 }
 
 fn every_form_gives_the_serial_fold(rig: &Rig) {

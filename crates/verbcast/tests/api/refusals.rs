@@ -142,7 +142,7 @@ fn mismatched_calls_fail_the_group_and_deliver_nothing(rig: &Rig) {
         |group, len| group.allreduce(Sum, &vec![1f32; len / 4], &mut vec![0.0; len / 4]),
     ];
     let (nodes, mut ids) = (rig.nodes(3), 0..);
-    for len in [8, 8192, 40_000] {
+    for len in [8, 8192, 140_000] {
         for (case, odd_call) in odd_calls.into_iter().enumerate() {
             let results = each(join(&nodes, ids.next().unwrap()), |group| {
                 match group.rank() {

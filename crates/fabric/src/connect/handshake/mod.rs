@@ -22,7 +22,7 @@ use crate::wire::{Burst, Pacer, shm, tcp};
 use crate::{Error, Fabric, Link, Pool, Route};
 
 /// The protocol versions that this build speaks.
-pub(super) const VERSIONS: RangeInclusive<u16> = 7..=7;
+pub(super) const VERSIONS: RangeInclusive<u16> = 8..=8;
 
 /// What a node says about itself once the key is proved.
 #[derive(Clone, Serialize, Deserialize)]

@@ -36,9 +36,9 @@ fn a_listener_makes_no_link_that_the_dialler_declines() {
 
 #[test]
 fn the_newest_common_version_is_chosen() {
-    assert_eq!(agree_on_version(&(1..=9)), Ok(7));
-    assert!(matches!(agree_on_version(&(8..=9)), Err(Error::Incompatible(_))));
-    assert!(matches!(agree_on_version(&(1..=6)), Err(Error::Incompatible(_))));
+    assert_eq!(agree_on_version(&(1..=9)), Ok(8));
+    assert!(matches!(agree_on_version(&(9..=10)), Err(Error::Incompatible(_))));
+    assert!(matches!(agree_on_version(&(1..=7)), Err(Error::Incompatible(_))));
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn a_peer_with_no_common_version_is_told_so_and_remembered() {
         std::thread::yield_now();
     }
     let said = listener.refusals()[0].to_string();
-    assert!(said.ends_with("no common protocol version: this node speaks 7..=7, the peer 1..=1"));
+    assert!(said.ends_with("no common protocol version: this node speaks 8..=8, the peer 1..=1"));
 }
 
 /// The fabric that each end gets between two hosts, of which each may have a fake NIC. The

@@ -38,7 +38,7 @@ pub enum Kind {
 impl Kind {
     /// Whether the vector has a share for each member.
     #[inline]
-    pub(in crate::engine) fn has_shares(self) -> bool {
+    fn has_shares(self) -> bool {
         matches!(self, Self::ReduceScatter | Self::Allgather)
     }
 }
